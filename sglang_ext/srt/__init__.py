@@ -1,0 +1,1 @@
+"""What runs inside SGLang: the mathematics, its adapters and the hooks."""

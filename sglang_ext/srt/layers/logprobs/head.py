@@ -1,0 +1,162 @@
+"""The fused head on the GPU: exact top-k at matmul speed, without storing logits.
+
+A row's k best tokens lie in the k vocabulary groups with the highest maxima, whatever the data.
+So one sweep of the matmul keeps only softmax sums and a maximum per group; each row picks its k
+best groups; those (row, group) pairs are multiplied again; and the top k are taken from them.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sglang_ext.srt.layers.logprobs import head_kernels as kernels
+from sglang_ext.srt.layers.logprobs.reduce_kernels import SORT_SLACK
+from sglang_ext.srt.layers.logprobs.types import Head, Summary, Wanted
+
+_MAX_ROWS = 8192
+_SCRATCH_BYTES = 240 << 20
+_SPLITS = 256
+_GROUP = 64
+_BAND = 16
+
+AT = dict(BLOCK=64, BLOCK_K=128, num_warps=4, num_stages=3)
+SWEEP = dict(BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=4)
+SMALL_SWEEP = dict(BLOCK_M=128, BLOCK_N=128, BLOCK_K=64, num_warps=8, num_stages=3)
+FINISH = dict(BLOCK=512, num_warps=2)
+RECOMPUTE = dict(BLOCK_M=128, BLOCK_K=64, num_warps=4, num_stages=3)
+SORT = dict(BLOCK=512, TILE=64, num_warps=2)
+HELPER_ROWS = 1024
+
+
+def chunk_rows(vocab_size: int, top_k: int) -> int:
+    """The most rows whose scratch memory fits the budget: a power of two."""
+    groups = _ceil_div(vocab_size, _GROUP)
+    finalists = min(top_k, groups) * _GROUP
+    words = max(groups, finalists) + groups + 4 * top_k + 5 * _SPLITS
+    fitting = max(1, _SCRATCH_BYTES // (4 * words))
+    return min(_MAX_ROWS, 1 << fitting.bit_length() - 1)
+
+
+def prepare(head: Head) -> Callable[[Tensor, Tensor], "HeadLogits"]:
+    """What turns hidden rows and their inverse temperatures into `HeadLogits`."""
+    bias = None if head.bias is None else _dense(head.bias)
+    head = replace(head, weight=_dense(head.weight), bias=bias)
+
+    def logits(hidden: Tensor, factor: Tensor) -> HeadLogits:
+        if head.softcap is None and head.scale != 1:
+            factor = factor * head.scale
+        return HeadLogits(_dense(hidden), head, factor)
+
+    return logits
+
+
+@dataclass(frozen=True)
+class HeadLogits:
+    """The logits of `hidden` [N, H] under `head`, computed when they are needed."""
+
+    hidden: Tensor
+    head: Head
+    factor: Tensor
+
+    def at(self, ids: Tensor) -> Tensor:
+        rows, per_row = ids.shape
+        out = self._empty(torch.float32, rows, per_row)
+        kernels.logits_at[(_ceil_div(rows * per_row, AT["BLOCK"]),)](
+            self.hidden, self.head.weight, *self._activation(), ids, out,
+            rows, len(self.head.weight), per_row, *ids.stride(),
+            WIDTH=self.hidden.shape[1], **AT,
+        )  # fmt: skip
+        return out
+
+    def summarize(self, targets: Tensor, target_logits: Tensor, wanted: Wanted) -> Summary:
+        (rows, width), weight, k = self.hidden.shape, self.head.weight, wanted.top_k
+        processors, tiling = _tiling(self.hidden.device)
+        block_m, block_n, block_k = tiling["BLOCK_M"], tiling["BLOCK_N"], tiling["BLOCK_K"]
+        row_blocks, tiles = _ceil_div(rows, block_m), _ceil_div(len(weight), block_n)
+        splits = _balanced_splits(row_blocks, tiles, processors)
+        groups = _ceil_div(len(weight), _GROUP)
+        stride, picks = _ceil_div(groups, 16) * 16, min(k, groups)
+
+        partials = self._empty(torch.float32, rows, 5, _SPLITS)
+        # The maxima are dead once the groups are picked, so the finalists take their place.
+        scratch = self._empty(torch.float32, rows, max(stride, picks * _GROUP)) if k else None
+        kernels.sweep_vocabulary[(row_blocks * splits,)](
+            TensorDescriptor.from_tensor(self.hidden, [block_m, block_k]),
+            TensorDescriptor.from_tensor(weight, [block_n, block_k]),
+            *self._activation(), self.factor, targets.contiguous(), target_logits,
+            partials, scratch, rows, len(weight), splits, stride,
+            EXTRAS=wanted.entropy or wanted.ranks,
+            WIDTH=width, GROUP=_GROUP, SPLITS=_SPLITS, BAND=_BAND, **tiling,
+        )  # fmt: skip
+
+        floats, integers = self._empty(torch.float32, 4, rows), self._empty(torch.int32, 2, rows)
+        picked = counters = buckets = None
+        if k:
+            picked = self._empty(torch.int32, rows, picks)
+            counters = self._empty(torch.int32, groups, kernels.COUNTER_STRIDE.value).zero_()
+            buckets = self._empty(torch.int32, groups, rows)
+        kernels.finish_rows[(rows,)](
+            partials, self.factor, floats, integers, scratch, picked, counters, buckets,
+            rows, splits, groups, stride, picks, SPLITS=_SPLITS, **FINISH,
+        )  # fmt: skip
+        peak, log_sum, entropy, bounds = floats.unbind()
+        argmax, ahead = integers.unbind()
+
+        top_logits, top_ids = self._empty(torch.float32, rows, k), self._empty(torch.int32, rows, k)
+        if k:
+            helpers = _ceil_div(rows, HELPER_ROWS)
+            kernels.recompute_groups[(groups * helpers,)](
+                self.hidden, weight, *self._activation(), counters, buckets, scratch,
+                rows, len(weight), picks, helpers, WIDTH=width, GROUP=_GROUP, **RECOMPUTE,
+            )  # fmt: skip
+            positions = self._empty(torch.int32, rows, k + SORT_SLACK.value)
+            kernels.sort_finalists[(rows,)](
+                scratch, picked, bounds, positions, top_logits, top_ids, picks, k,
+                GROUP=_GROUP, **SORT,
+            )  # fmt: skip
+        return Summary(peak, log_sum, argmax, top_logits, top_ids, entropy, ahead)
+
+    def _activation(self) -> tuple[Tensor | None, float, float | None]:
+        softcap = self.head.softcap
+        return self.head.bias, float(self.head.scale), None if softcap is None else float(softcap)
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.hidden.device)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Contiguous and 16-byte aligned, as TMA needs. A model's own tensors are not copied."""
+    if tensor.ndim == 2 and tensor.shape[1] % 8:
+        tensor = pad(tensor, (0, -tensor.shape[1] % 8))
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+@functools.cache
+def _tiling(device: torch.device) -> tuple[int, dict[str, int]]:
+    """The number of multiprocessors, and the largest tiling that their shared memory holds."""
+    if device.type != "cuda":  # Triton's interpreter
+        return 4, SWEEP
+    card = torch.cuda.get_device_properties(device)
+    roomy = card.shared_memory_per_block_optin >= 200 << 10
+    return card.multi_processor_count, SWEEP if roomy else SMALL_SWEEP
+
+
+@functools.cache
+def _balanced_splits(row_blocks: int, tiles: int, processors: int) -> int:
+    """The number of vocabulary splits with which the last wave of programs ends soonest."""
+
+    def duration(splits: int) -> float:
+        start_up = 0.15  # filling a program's pipeline, in tiles
+        return _ceil_div(row_blocks * splits, processors) * (_ceil_div(tiles, splits) + start_up)
+
+    return min(range(1, min(tiles, _SPLITS) + 1), key=duration)

@@ -1,0 +1,343 @@
+"""Triton kernels of the fused head. `head.py` says how they fit together.
+
+All three matmuls add up H in the same order on the same tensor cores, so they agree on a logit.
+"""
+
+import triton
+import triton.language as tl
+
+from sglang_ext.srt.layers.logprobs.reduce_kernels import (
+    MASKED,
+    SORT_SLACK,
+    decay,
+    merge_splits,
+    ordered,
+    place_in_order,
+    select_largest,
+    unmasked,
+)
+
+# Counters of neighbouring groups get a cache line each: real text makes the first few very hot.
+COUNTER_STRIDE = tl.constexpr(32)
+# Makes any difference of logits outweigh any difference of columns.
+_DECISIVE = tl.constexpr(1e38)
+
+
+@triton.jit
+def _activate(
+    dots: tl.tensor,
+    ids: tl.tensor,
+    vocab: tl.tensor,
+    bias: tl.tensor | None,
+    scale: tl.tensor,
+    softcap: tl.tensor | None,
+) -> tl.tensor:
+    """Bias and softcap. Without a softcap the scale is left to the row's factor."""
+    if bias is not None:
+        offsets = tl.load(bias + ids, (ids >= 0) & (ids < vocab), 0.0).to(tl.float32)
+        dots += tl.maximum(offsets, MASKED)
+    if softcap is not None:
+        dots = softcap - 2 * softcap / (tl.exp(dots * (2 * scale / softcap)) + 1)
+    return dots
+
+
+@triton.jit
+def _gathered_dots(
+    left: tl.tensor,
+    left_ok: tl.tensor,
+    right: tl.tensor,
+    right_ok: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Dot products of the rows that start at `left` [M] with those that start at `right` [N]."""
+    inner = tl.arange(0, BLOCK_K)[None, :]
+    dots = tl.zeros([left.shape[0], right.shape[0]], tl.float32)
+    for start in range(0, WIDTH, BLOCK_K):
+        inside = start + inner < WIDTH
+        a = tl.load(left[:, None] + start + inner, left_ok[:, None] & inside, 0.0)
+        b = tl.load(right[:, None] + start + inner, right_ok[:, None] & inside, 0.0)
+        dots = tl.dot(a, b.T, dots)
+    return dots
+
+
+@triton.jit(
+    do_not_specialize=["rows", "vocab", "per_row", "row_stride", "column_stride"],
+    do_not_specialize_on_alignment=["ids"],
+)
+def logits_at(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    scale: tl.tensor,
+    softcap: tl.tensor | None,
+    ids: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    vocab: tl.tensor,
+    per_row: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """`out` [N, m] = the logits of `ids` [N, m], as the diagonals of small matmuls."""
+    lanes = tl.arange(0, BLOCK)
+    pair = tl.program_id(0).to(tl.int64) * BLOCK + lanes
+    row = pair // per_row
+    inside = row < rows
+    token = tl.load(ids + row * row_stride + pair % per_row * column_stride, inside, -1)
+    known = (token >= 0) & (token < vocab)
+    dots = _gathered_dots(
+        hidden + row * WIDTH, inside, weight + token * WIDTH, known, WIDTH, BLOCK_K
+    )
+    diagonal = tl.sum(tl.where(lanes[:, None] == lanes[None, :], dots, 0.0), 1)
+    logits = _activate(diagonal, token, vocab, bias, scale, softcap)
+    tl.store(out + pair, unmasked(tl.where(known, logits, MASKED)), inside)
+
+
+@triton.jit
+def _dealt(tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A tile [M, N] as [M, N / 8, 4, 2], and the two terms of each value's column.
+
+    Tensor cores deal columns out in pairs, to four threads in turn. In this shape the first term
+    is a constant of the instruction, so column numbers take no registers.
+    """
+    eights: tl.constexpr = tile.shape[1] // 8
+    within = 8 * tl.arange(0, eights)[None, :, None, None] + tl.arange(0, 2)[None, None, None, :]
+    thread = 2 * tl.arange(0, 4)[None, :]
+    return tile.reshape(tile.shape[0], eights, 4, 2), within.to(tl.float32), thread.to(tl.float32)
+
+
+@triton.jit
+def _first_zero(gaps: tl.tensor) -> tl.tensor:
+    """The first column at which each row of non-positive `gaps` is 0: a multiply-add and a max."""
+    dealt, within, thread = _dealt(gaps)
+    keys = tl.max(tl.max(dealt * _DECISIVE - within, 3), 1) - thread
+    return tl.minimum(-tl.max(keys, 1), gaps.shape[1]).to(tl.int32)
+
+
+@triton.jit
+def _count_ahead(margins: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """How many of a row's `margins` over its target are positive, or 0 and left of `column`."""
+    dealt, within, thread = _dealt(margins)
+    own = (thread - column.to(tl.float32)[:, None])[:, None, :, None]
+    ahead = tl.where(dealt * _DECISIVE - within > own, 1.0, 0.0)
+    return tl.sum(tl.sum(tl.sum(ahead, 3), 1), 1).to(tl.int32)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "vocab", "splits", "maxima_stride"],
+    do_not_specialize_on_alignment=["targets"],
+)
+def sweep_vocabulary(
+    hidden: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor | None,
+    scale: tl.tensor,
+    softcap: tl.tensor | None,
+    factors: tl.tensor,
+    targets: tl.tensor,
+    target_logits: tl.tensor,
+    partials: tl.tensor,
+    maxima: tl.tensor | None,
+    rows: tl.tensor,
+    vocab: tl.tensor,
+    splits: tl.tensor,
+    maxima_stride: tl.tensor,
+    EXTRAS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BAND: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """The head's matmul, with each tile reduced in registers instead of stored.
+
+    A program sweeps a block of rows over one split of the vocabulary, and leaves `partials`
+    [N, 5, SPLITS] (see `merge_splits`) and the `maxima` of each GROUP columns. Programs that run
+    together cover a BAND of row blocks, so both operands come from L2. EXTRAS adds the sums
+    for entropy and rank.
+    """
+    band, within = tl.program_id(0) // (BAND * splits), tl.program_id(0) % (BAND * splits)
+    band_height = tl.minimum(BAND, tl.cdiv(rows, BLOCK_M) - band * BAND)
+    first_row = (band * BAND + within % band_height) * BLOCK_M
+    split = within // band_height
+    tiles = tl.cdiv(vocab, BLOCK_N)
+
+    row = first_row + tl.arange(0, BLOCK_M)
+    inside = row < rows
+    columns = tl.arange(0, BLOCK_N)
+    factor = tl.load(factors + row, inside, 1.0)
+    peak = tl.full([BLOCK_M], MASKED, tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    moment = tl.zeros([BLOCK_M], tl.float32)
+    argmax = tl.zeros([BLOCK_M], tl.int32)
+    ahead = tl.zeros([BLOCK_M], tl.int32)
+    if EXTRAS:
+        target = tl.load(targets + row, inside, -1).to(tl.int32)
+        bar = tl.maximum(tl.load(target_logits + row, inside, 0.0), MASKED)
+
+    # The ragged last tile has a copy of the loop to itself: a mask in the main one would cost as
+    # much as the softmax, and a branch around it makes the compiler serialise the matmul.
+    start, stop = split * tiles // splits, (split + 1) * tiles // splits
+    whole = tl.minimum(stop, vocab // BLOCK_N)
+    for ragged in tl.static_range(2):
+        for tile in tl.range(whole if ragged else start, stop if ragged else whole, flatten=True):
+            first = tile * BLOCK_N
+            logits = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+            for step in range(tl.cdiv(WIDTH, BLOCK_K)):
+                a = hidden.load([first_row, step * BLOCK_K])
+                b = weight.load([first, step * BLOCK_K])
+                logits = tl.dot(a, b.T, logits)
+            logits = _activate(logits, first + columns, vocab, bias, scale, softcap)
+            if ragged:
+                logits = tl.where((columns < vocab - first)[None, :], logits, MASKED)
+
+            if maxima is not None:
+                group_peaks = tl.max(logits.reshape(BLOCK_M, BLOCK_N // GROUP, GROUP), 2)
+                new_peak = tl.maximum(peak, tl.max(group_peaks, 1))
+            else:
+                new_peak = tl.maximum(peak, tl.max(logits, 1))
+            gaps = logits - new_peak[:, None]
+            weights = decay(gaps, factor[:, None])
+            shrink = decay(peak - new_peak, factor)
+            if EXTRAS:
+                moment = shrink * moment + (shrink * total) * (peak - new_peak)
+                moment += tl.sum(weights * gaps, 1)
+            total = shrink * total + tl.sum(weights, 1)
+            argmax = tl.where(new_peak > peak, first + _first_zero(gaps), argmax)
+            peak = new_peak
+            if EXTRAS:
+                ahead += _count_ahead(logits - bar[:, None], target - first)
+            if maxima is not None:
+                group = tile * (BLOCK_N // GROUP) + tl.arange(0, BLOCK_N // GROUP)
+                cells = maxima + row[:, None] * maxima_stride + group[None, :]
+                tl.store(cells, ordered(group_peaks), inside[:, None])
+
+    cell = partials + row * (5 * SPLITS) + split
+    tl.store(cell, peak, inside)
+    tl.store(cell + SPLITS, total, inside)
+    tl.store(cell + 2 * SPLITS, argmax.to(tl.float32, bitcast=True), inside)
+    tl.store(cell + 3 * SPLITS, moment, inside)
+    tl.store(cell + 4 * SPLITS, ahead.to(tl.float32, bitcast=True), inside)
+
+
+@triton.jit(do_not_specialize=["rows", "splits", "groups", "picks"])
+def finish_rows(
+    partials: tl.tensor,
+    factors: tl.tensor,
+    floats: tl.tensor,
+    integers: tl.tensor,
+    maxima: tl.tensor | None,
+    picked: tl.tensor | None,
+    counters: tl.tensor | None,
+    buckets: tl.tensor | None,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    groups: tl.tensor,
+    maxima_stride: tl.tensor,
+    picks: tl.tensor,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Merge a row's splits, pick its best groups, and enlist the row in their `buckets` [G, N].
+
+    `floats` [4, N] gets peak, log-sum, entropy and a bound on the k-th logit; `integers` [2, N]
+    gets the argmax and the count ahead of the target.
+    """
+    row = tl.program_id(0)
+    peak, log_sum, argmax, entropy, ahead = merge_splits(
+        partials + row * (5 * SPLITS), splits, tl.load(factors + row), SPLITS
+    )
+    tl.store(floats + row, peak)
+    tl.store(floats + rows + row, log_sum)
+    tl.store(floats + 2 * rows + row, entropy)
+    tl.store(integers + row, argmax)
+    tl.store(integers + rows + row, ahead)
+
+    if maxima is not None:
+        own = maxima + row * maxima_stride
+        padding = groups + tl.arange(0, 16)
+        tl.store(own + padding, MASKED, padding < maxima_stride)
+        tl.debug_barrier()
+        _, bound = select_largest(
+            own, maxima_stride, picks, picks, MASKED, picked + row * picks, BLOCK
+        )
+        tl.store(floats + 3 * rows + row, tl.where(picks < groups, bound, MASKED))
+        for start in range(0, picks, 128):
+            pick = start + tl.arange(0, 128)
+            pair = row * picks + pick
+            group = tl.load(picked + pair, pick < picks, 0)
+            slot = tl.atomic_add(counters + group * COUNTER_STRIDE, 1, pick < picks, "relaxed")
+            tl.store(buckets + group * rows + slot, pair, pick < picks)
+
+
+@triton.jit(do_not_specialize=["rows", "vocab", "picks", "helpers"])
+def recompute_groups(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    scale: tl.tensor,
+    softcap: tl.tensor | None,
+    counters: tl.tensor,
+    buckets: tl.tensor,
+    finalists: tl.tensor,
+    rows: tl.tensor,
+    vocab: tl.tensor,
+    picks: tl.tensor,
+    helpers: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """`finalists` [N, picks, GROUP]: each group times the rows that picked it, as an MoE would.
+
+    `helpers` programs share a group, since real text sends every row to the same few.
+    """
+    group, helper = tl.program_id(0) // helpers, tl.program_id(0) % helpers
+    count = tl.load(counters + group * COUNTER_STRIDE)
+    columns = tl.arange(0, GROUP)
+    token = group * GROUP + columns
+    known = token < vocab
+    for start in range(helper * BLOCK_M, count, helpers * BLOCK_M):
+        slot = start + tl.arange(0, BLOCK_M)
+        used = slot < count
+        pair = tl.load(buckets + group * rows + slot, used, 0)
+        left, right = hidden + pair // picks * WIDTH, weight + token.to(tl.int64) * WIDTH
+        dots = _gathered_dots(left, used, right, known, WIDTH, BLOCK_K)
+        logits = _activate(dots, token, vocab, bias, scale, softcap)
+        logits = ordered(tl.where(known[None, :], logits, MASKED))
+        tl.store(finalists + pair[:, None] * GROUP + columns[None, :], logits, used[:, None])
+
+
+@triton.jit(do_not_specialize=["picks", "k"], do_not_specialize_on_alignment=["bounds"])
+def sort_finalists(
+    finalists: tl.tensor,
+    picked: tl.tensor,
+    bounds: tl.tensor,
+    positions: tl.tensor,
+    top_logits: tl.tensor,
+    top_ids: tl.tensor,
+    picks: tl.tensor,
+    k: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A row's top k, best first, from its `finalists`, which lie in id order."""
+    row = tl.program_id(0)
+    values = finalists + row * picks * GROUP
+    positions += row * (k + SORT_SLACK)
+    count, _ = select_largest(
+        values, picks * GROUP, k, k + SORT_SLACK, tl.load(bounds + row), positions, BLOCK
+    )
+    for start in range(0, count, TILE):
+        value, position, place = place_in_order(values, positions, count, start, TILE)
+        group = tl.load(picked + row * picks + position // GROUP)
+        tl.store(top_logits + row * k + place, unmasked(value), place < k)
+        tl.store(top_ids + row * k + place, group * GROUP + position % GROUP, place < k)

@@ -1,0 +1,81 @@
+"""The reduction in PyTorch, over logits that exist: the kernels' twin, for any device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sglang_ext.srt.layers.logprobs.types import Head, Summary, Wanted
+
+_BLOCK_ELEMENTS = 1 << 23
+
+
+def block_rows(vocab_size: int) -> int:
+    """How many rows make a block of 32 MiB of float32 logits."""
+    return max(1, _BLOCK_ELEMENTS // max(1, vocab_size))
+
+
+def head_logits(hidden: Tensor, head: Head) -> Tensor:
+    """Float32 logits of a block of rows. The weight is widened a slice at a time."""
+    hidden = hidden.float()
+    vocab_size, width = head.weight.shape
+    logits = hidden.new_empty(len(hidden), vocab_size)
+    step = block_rows(width)
+    for start in range(0, vocab_size, step):
+        logits[:, start : start + step] = hidden @ head.weight[start : start + step].float().T
+    if head.bias is not None:
+        logits += head.bias
+    if head.scale != 1:
+        logits *= head.scale
+    if head.softcap is not None:
+        logits.div_(head.softcap).tanh_().mul_(head.softcap)
+    return logits
+
+
+def stable_top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`torch.topk` over rows, with ties to the lowest index and no host sync."""
+    if k == 0:
+        return values[:, :0], values[:, :0].long()
+    best, ids = values.topk(k)
+    cutoff = best[:, -1:]
+    columns = torch.arange(values.shape[1], dtype=torch.int32, device=values.device)
+    at_cutoff = torch.where(values == cutoff, columns, len(columns) - 1)
+    first_tied = at_cutoff.topk(k, largest=False).values
+    place = columns[:k] - (best > cutoff).sum(1, keepdim=True)
+    ids = torch.where(place >= 0, first_tied.gather(1, place.clamp(min=0)), ids).sort().values
+    best, order = values.gather(1, ids).sort(descending=True, stable=True)
+    return best, ids.gather(1, order)
+
+
+@dataclass(frozen=True)
+class StoredLogits:
+    """A block of float32 logits [N, V]. `normalized` ones are logprobs, and pass bit for bit."""
+
+    logits: Tensor
+    factor: Tensor
+    normalized: bool = False
+
+    def at(self, ids: Tensor) -> Tensor:
+        inside = (ids >= 0) & (ids < self.logits.shape[1])
+        return self.logits.gather(1, ids * inside).masked_fill_(~inside, -math.inf)
+
+    def summarize(self, targets: Tensor, target_logits: Tensor, wanted: Wanted) -> Summary:
+        logits = self.logits
+        peak, argmax = logits.max(1)
+        peak = peak.clamp(min=torch.finfo(peak.dtype).min)
+        weights = (logits - peak[:, None]).mul_(self.factor[:, None]).exp_()
+        total = weights.sum(1)
+        log_sum = total.log()
+        entropy = ahead = None
+        if wanted.entropy:
+            entropy = log_sum + torch.special.entr(weights).sum(1) / total
+        if wanted.ranks:
+            columns = torch.arange(logits.shape[1], device=logits.device)
+            before = (columns < targets[:, None]) & (logits >= target_logits[:, None])
+            after = (columns > targets[:, None]) & (logits > target_logits[:, None])
+            ahead = (before | after).sum(1)
+        if self.normalized:
+            peak = log_sum = torch.zeros_like(peak)
+        top_logits, top_ids = stable_top_k(logits, wanted.top_k)
+        return Summary(peak, log_sum, argmax, top_logits, top_ids, entropy, ahead)
