@@ -19,10 +19,12 @@ gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows
 
 
-@pytest.fixture(params=["torch", "kernels"])
+@pytest.fixture(params=["torch", "sweep", "scan"])
 def backend(request, monkeypatch):
-    monkeypatch.setattr(fused, "runs_kernels", lambda *_: request.param == "kernels")
-    return request.param
+    """PyTorch; the fused sweep; and the kernels' own choice, which for a few rows is the scan."""
+    monkeypatch.setattr(fused, "has_kernels", lambda _: request.param != "torch")
+    if request.param == "sweep":
+        monkeypatch.setattr(fused, "_FEW_ROWS", 0)
 
 
 def inputs(rows, width, vocab, seed=0, levels=None, dtype=torch.float16):
@@ -67,12 +69,13 @@ def check(out, expected, targets, exact):
         assert torch.equal(out.top_ids, order[:, :k])
         assert torch.equal(out.argmax, order[:, 0])
         if out.ranks is not None:
-            assert torch.equal(out.ranks, (order == targets[:, None]).int().argmax(1) + 1)
+            likelier = expected > expected.gather(1, targets[:, None])
+            assert torch.equal(out.ranks, likelier.sum(1) + 1)
 
 
 @pytest.mark.parametrize(
     ("rows", "width", "vocab", "k"),
-    [(16, 64, 1024, 0), (16, 64, 1024, 5), (131, 72, 777, 3), (3, 13, 5, 5), (2, 64, 2100, 200)],
+    [(16, 64, 1024, 0), (16, 64, 1024, 5), (131, 72, 777, 0), (9, 72, 4500, 3), (3, 13, 5, 5), (2, 64, 2100, 200)],
 )
 def test_round_and_awkward_shapes(backend, rows, width, vocab, k):
     hidden, weight, targets = inputs(rows, width, vocab)
@@ -227,7 +230,7 @@ def test_a_wanted_gradient_is_refused():
 
 @gpu_only
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("rows", "k"), [(1, 1), (300, 20), (2500, 128), (700, 1024)])
+@pytest.mark.parametrize(("rows", "k"), [(1, 1), (200, 600), (300, 20), (2500, 128), (700, 1024)])
 def test_real_sizes(dtype, rows, k):
     hidden, weight, targets = inputs(rows, 1024, 151936, dtype=dtype)
     expected = reference(hidden, weight)
@@ -237,7 +240,7 @@ def test_real_sizes(dtype, rows, k):
     out = fused_logprobs(hidden, weight, targets, k, **EXTRAS)
     check(out, expected, targets, exact=False)
     # The three matmuls agree to the bit.
-    assert torch.equal(out.ranks, nth + 1)
+    assert torch.equal(out.ranks, (out.top_logprobs > out.logprobs[:, None]).sum(1) + 1)
     assert torch.equal(out.logprobs, out.top_logprobs.gather(1, nth[:, None])[:, 0])
     assert torch.equal(out.argmax, out.top_ids[:, 0])
 
@@ -247,14 +250,14 @@ def test_a_warm_head_neither_compiles_nor_syncs(monkeypatch):
     import triton
 
     hidden, weight, targets = inputs(700, 64, 5000)
-    fused.warm_up(hidden.shape[1], hidden.dtype, hidden.device)
+    fused.warm_up(weight)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
     )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for rows, k in (1, 1), (16, 0), (33, 16), (256, 7), (699, 1024):
+        for rows, k in (1, 1), (16, 0), (33, 16), (256, 7), (257, 1), (320, 0), (699, 1024):
             for extras in {}, EXTRAS:
                 ids = targets[1 : rows + 1]
                 fused_logprobs(hidden[:rows], weight, ids, k, candidate_ids=targets[:k], **extras)

@@ -3,16 +3,26 @@
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sglang_ext.srt.layers.logprobs import stored
 from sglang_ext.srt.layers.logprobs.shards import ShardedLogits
-from sglang_ext.srt.layers.logprobs.types import Head, LogitRows, Logprobs, VocabShard, Wanted
+from sglang_ext.srt.layers.logprobs.types import (
+    MAX_TEMPERATURE,
+    MIN_TEMPERATURE,
+    Head,
+    LogitRows,
+    Logprobs,
+    VocabShard,
+    Wanted,
+)
 
-# Beyond these, 1 / temperature leaves float32, and the distribution has long stopped changing.
-MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
+# For a handful of rows, launches cost more than memory traffic: a matmul and one scan win.
+# Their logits take at most 160 MiB.
+_FEW_ROWS, _FEW_LOGITS = 256, 40 << 20
 
 
 def fused_logprobs(
@@ -65,17 +75,25 @@ def fused_logprobs(
     candidates = None if candidate_ids is None else candidate_ids.shape[1]
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
 
+    plain = shard is None and bias is None and softcap is None
+    if plain and 0 < rows <= min(_FEW_ROWS, _FEW_LOGITS // size) and runs_kernels(hidden, weight):
+        from sglang_ext.srt.layers.logprobs.scan import scan_into
+
+        logits = _float32_matmul(hidden, weight)
+        scan_into(out, logits, targets, temperature, logit_scale, candidate_ids)
+        return out
+
     # Chunks follow the padded size, which all ranks share, so their collectives line up.
     step, logit_rows = _backend(hidden, head, stored_size, top_k)
     for start in range(0, rows, step):
         span = slice(start, start + step)
         chunk = hidden[span]
         heat = temperature[span] if isinstance(temperature, Tensor) else temperature
-        logits = logit_rows(chunk, _inverse(heat, chunk))
+        lazy = logit_rows(chunk, _inverse(heat, chunk))
         if shard is not None:
-            logits = ShardedLogits(logits, shard, first, size)
+            lazy = ShardedLogits(lazy, shard, first, size)
         ids = None if candidate_ids is None else candidate_ids[span]
-        score_rows(logits, targets[span].long(), ids, out if rows <= step else out.rows(span))
+        score_rows(lazy, targets[span].long(), ids, out if rows <= step else out.rows(span))
     return out
 
 
@@ -85,7 +103,7 @@ def score_rows(
     """Fill `out`, whose shapes say what is wanted."""
     wanted = Wanted(out.top_ids.shape[1], out.entropy is not None, out.ranks is not None)
     target_logits = logits.at(targets[:, None])
-    summary = logits.summarize(targets, target_logits.view(-1), wanted)
+    summary = logits.summarize(target_logits, wanted)
     peak, factor, log_sum = summary.peak[:, None], logits.factor[:, None], summary.log_sum[:, None]
 
     def normalize(values: Tensor, into: Tensor) -> None:
@@ -104,24 +122,28 @@ def score_rows(
         torch.add(summary.ahead, 1, out=out.ranks)
 
 
-def warm_up(
-    width: int, dtype: torch.dtype, device: torch.device, softcap: float | None = None
-) -> None:
-    """Compile every kernel that a head of this width needs, whatever its rows, vocabulary and k."""
-    states = torch.zeros(16, width, dtype=dtype, device=device)
-    targets = torch.zeros(16, dtype=torch.int64, device=device)
-    for top_k, extras in itertools.product((0, 1), (False, True)):
-        fused_logprobs(states, states, targets, top_k, return_ranks=extras, softcap=softcap)
+def warm_up(weight: Tensor, **options: Any) -> None:
+    """Compile every kernel that this head needs, whatever the rows and k of later calls.
+
+    `options` are the head's own, such as `softcap` and `vocab_size`.
+    """
+    many = _FEW_ROWS + 1
+    for rows, top_k, extras in itertools.product((1, many), (0, 1), (False, True)):
+        hidden = torch.randn(rows, weight.shape[1], device=weight.device).to(weight.dtype)
+        targets = hidden.new_zeros(rows, dtype=torch.int64)
+        for temperature in 1.0, hidden.new_ones(rows, dtype=torch.float32):
+            fused_logprobs(hidden, weight, targets, top_k, temperature, return_ranks=extras, **options)
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether the Triton kernels serve this tensor's device: an NVIDIA GPU."""
+    return tensor.is_cuda and torch.version.hip is None
 
 
 def runs_kernels(hidden: Tensor, weight: Tensor) -> bool:
-    """Whether the Triton kernels serve these tensors: half precision on NVIDIA's tensor cores."""
-    return (
-        hidden.is_cuda
-        and torch.version.hip is None
-        and hidden.dtype == weight.dtype
-        and hidden.dtype in (torch.bfloat16, torch.float16)
-    )
+    """Whether the fused head serves these tensors, which takes tensor cores and half precision."""
+    half = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
+    return half and has_kernels(hidden)
 
 
 def _backend(
@@ -135,6 +157,12 @@ def _backend(
     return stored.block_rows(stored_size), lambda chunk, factor: stored.StoredLogits(
         stored.head_logits(chunk, head), factor
     )
+
+
+def _float32_matmul(hidden: Tensor, weight: Tensor) -> Tensor:
+    if hidden.is_cuda:
+        return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    return stored.head_logits(hidden, Head(weight))
 
 
 def _inverse(temperature: float | Tensor, rows: Tensor) -> Tensor:

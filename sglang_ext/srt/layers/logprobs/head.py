@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sglang_ext.srt.layers.logprobs import head_kernels as kernels
-from sglang_ext.srt.layers.logprobs.reduce_kernels import SORT_SLACK
+from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
 from sglang_ext.srt.layers.logprobs.types import Head, Summary, Wanted
 
 _MAX_ROWS = 8192
@@ -25,11 +25,11 @@ _GROUP = 64
 _BAND = 16
 
 AT = dict(BLOCK=64, BLOCK_K=128, num_warps=4, num_stages=3)
-SWEEP = dict(BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=4)
-SMALL_SWEEP = dict(BLOCK_M=128, BLOCK_N=128, BLOCK_K=64, num_warps=8, num_stages=3)
-FINISH = dict(BLOCK=512, num_warps=2)
+SWEEP = dict(X=0, BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=4)
+SMALL_SWEEP = dict(X=0, BLOCK_M=128, BLOCK_N=128, BLOCK_K=64, num_warps=8, num_stages=3)
+FINISH = dict(BLOCK=256, num_warps=1)
 RECOMPUTE = dict(BLOCK_M=128, BLOCK_K=64, num_warps=4, num_stages=3)
-SORT = dict(BLOCK=512, TILE=64, num_warps=2)
+SORT = dict(BLOCK=512, TILE=32, num_warps=1)
 HELPER_ROWS = 1024
 
 
@@ -37,7 +37,7 @@ def chunk_rows(vocab_size: int, top_k: int) -> int:
     """The most rows whose scratch memory fits the budget: a power of two."""
     groups = _ceil_div(vocab_size, _GROUP)
     finalists = min(top_k, groups) * _GROUP
-    words = max(groups, finalists) + groups + 4 * top_k + 5 * _SPLITS
+    words = max(groups, finalists) + groups + 6 * top_k + 5 * _SPLITS
     fitting = max(1, _SCRATCH_BYTES // (4 * words))
     return min(_MAX_ROWS, 1 << fitting.bit_length() - 1)
 
@@ -73,7 +73,7 @@ class HeadLogits:
         )  # fmt: skip
         return out
 
-    def summarize(self, targets: Tensor, target_logits: Tensor, wanted: Wanted) -> Summary:
+    def summarize(self, target_logits: Tensor, wanted: Wanted) -> Summary:
         (rows, width), weight, k = self.hidden.shape, self.head.weight, wanted.top_k
         processors, tiling = _tiling(self.hidden.device)
         block_m, block_n, block_k = tiling["BLOCK_M"], tiling["BLOCK_N"], tiling["BLOCK_K"]
@@ -88,13 +88,13 @@ class HeadLogits:
         kernels.sweep_vocabulary[(row_blocks * splits,)](
             TensorDescriptor.from_tensor(self.hidden, [block_m, block_k]),
             TensorDescriptor.from_tensor(weight, [block_n, block_k]),
-            *self._activation(), self.factor, targets.contiguous(), target_logits,
+            *self._activation(), self.factor, target_logits,
             partials, scratch, rows, len(weight), splits, stride,
             EXTRAS=wanted.entropy or wanted.ranks,
             WIDTH=width, GROUP=_GROUP, SPLITS=_SPLITS, BAND=_BAND, **tiling,
         )  # fmt: skip
 
-        floats, integers = self._empty(torch.float32, 4, rows), self._empty(torch.int32, 2, rows)
+        floats, integers = self._empty(torch.float32, 3, rows), self._empty(torch.int32, 2, rows)
         picked = counters = buckets = None
         if k:
             picked = self._empty(torch.int32, rows, picks)
@@ -104,7 +104,7 @@ class HeadLogits:
             partials, self.factor, floats, integers, scratch, picked, counters, buckets,
             rows, splits, groups, stride, picks, SPLITS=_SPLITS, **FINISH,
         )  # fmt: skip
-        peak, log_sum, entropy, bounds = floats.unbind()
+        peak, log_sum, entropy = floats.unbind()
         argmax, ahead = integers.unbind()
 
         top_logits, top_ids = self._empty(torch.float32, rows, k), self._empty(torch.int32, rows, k)
@@ -114,9 +114,9 @@ class HeadLogits:
                 self.hidden, weight, *self._activation(), counters, buckets, scratch,
                 rows, len(weight), picks, helpers, WIDTH=width, GROUP=_GROUP, **RECOMPUTE,
             )  # fmt: skip
-            positions = self._empty(torch.int32, rows, k + SORT_SLACK.value)
+            survivors = self._empty(torch.int32, rows, 2, k + SORT_SLACK.value)
             kernels.sort_finalists[(rows,)](
-                scratch, picked, bounds, positions, top_logits, top_ids, picks, k,
+                scratch, picked, survivors, top_logits, top_ids, picks, k,
                 GROUP=_GROUP, **SORT,
             )  # fmt: skip
         return Summary(peak, log_sum, argmax, top_logits, top_ids, entropy, ahead)

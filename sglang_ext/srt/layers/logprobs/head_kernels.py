@@ -8,19 +8,15 @@ import triton.language as tl
 
 from sglang_ext.srt.layers.logprobs.reduce_kernels import (
     MASKED,
-    SORT_SLACK,
     decay,
     merge_splits,
     ordered,
-    place_in_order,
-    select_largest,
     unmasked,
 )
+from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK, select_largest, sort_largest
 
 # Counters of neighbouring groups get a cache line each: real text makes the first few very hot.
 COUNTER_STRIDE = tl.constexpr(32)
-# Makes any difference of logits outweigh any difference of columns.
-_DECISIVE = tl.constexpr(1e38)
 
 
 @triton.jit
@@ -98,39 +94,22 @@ def logits_at(
 
 
 @triton.jit
-def _dealt(tile: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A tile [M, N] as [M, N / 8, 4, 2], and the two terms of each value's column.
+def _first_zero(gaps: tl.tensor) -> tl.tensor:
+    """The first column at which each row of non-positive `gaps` is 0: one instruction per value.
 
-    Tensor cores deal columns out in pairs, to four threads in turn. In this shape the first term
-    is a constant of the instruction, so column numbers take no registers.
+    As unsigned bits, every other gap is above 2**31, so the least `bits + column` is the answer.
+    Tensor cores deal columns out in pairs, to four threads in turn; split that way, a thread's
+    column numbers are constants and take no registers.
     """
-    eights: tl.constexpr = tile.shape[1] // 8
+    eights: tl.constexpr = gaps.shape[1] // 8
+    bits = gaps.to(tl.uint32, bitcast=True).reshape(gaps.shape[0], eights, 4, 2)
     within = 8 * tl.arange(0, eights)[None, :, None, None] + tl.arange(0, 2)[None, None, None, :]
     thread = 2 * tl.arange(0, 4)[None, :]
-    return tile.reshape(tile.shape[0], eights, 4, 2), within.to(tl.float32), thread.to(tl.float32)
+    keys = tl.min(tl.min(bits + within.to(tl.uint32), 1), 2) + thread.to(tl.uint32)
+    return (tl.min(keys, 1) % gaps.shape[1]).to(tl.int32)
 
 
-@triton.jit
-def _first_zero(gaps: tl.tensor) -> tl.tensor:
-    """The first column at which each row of non-positive `gaps` is 0: a multiply-add and a max."""
-    dealt, within, thread = _dealt(gaps)
-    keys = tl.max(tl.max(dealt * _DECISIVE - within, 3), 1) - thread
-    return tl.minimum(-tl.max(keys, 1), gaps.shape[1]).to(tl.int32)
-
-
-@triton.jit
-def _count_ahead(margins: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """How many of a row's `margins` over its target are positive, or 0 and left of `column`."""
-    dealt, within, thread = _dealt(margins)
-    own = (thread - column.to(tl.float32)[:, None])[:, None, :, None]
-    ahead = tl.where(dealt * _DECISIVE - within > own, 1.0, 0.0)
-    return tl.sum(tl.sum(tl.sum(ahead, 3), 1), 1).to(tl.int32)
-
-
-@triton.jit(
-    do_not_specialize=["rows", "vocab", "splits", "maxima_stride"],
-    do_not_specialize_on_alignment=["targets"],
-)
+@triton.jit(do_not_specialize=["rows", "vocab", "splits", "maxima_stride"])
 def sweep_vocabulary(
     hidden: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
@@ -138,7 +117,6 @@ def sweep_vocabulary(
     scale: tl.tensor,
     softcap: tl.tensor | None,
     factors: tl.tensor,
-    targets: tl.tensor,
     target_logits: tl.tensor,
     partials: tl.tensor,
     maxima: tl.tensor | None,
@@ -151,6 +129,7 @@ def sweep_vocabulary(
     GROUP: tl.constexpr,
     SPLITS: tl.constexpr,
     BAND: tl.constexpr,
+    X: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -178,7 +157,6 @@ def sweep_vocabulary(
     argmax = tl.zeros([BLOCK_M], tl.int32)
     ahead = tl.zeros([BLOCK_M], tl.int32)
     if EXTRAS:
-        target = tl.load(targets + row, inside, -1).to(tl.int32)
         bar = tl.maximum(tl.load(target_logits + row, inside, 0.0), MASKED)
 
     # The ragged last tile has a copy of the loop to itself: a mask in the main one would cost as
@@ -204,15 +182,20 @@ def sweep_vocabulary(
                 new_peak = tl.maximum(peak, tl.max(logits, 1))
             gaps = logits - new_peak[:, None]
             weights = decay(gaps, factor[:, None])
+            if X == 2:
+                weights = tl.exp2(logits * (factor * 1.44)[:, None] - (new_peak * factor * 1.44)[:, None])
+            if X == 3:
+                weights = new_peak[:, None]
             shrink = decay(peak - new_peak, factor)
             if EXTRAS:
                 moment = shrink * moment + (shrink * total) * (peak - new_peak)
                 moment += tl.sum(weights * gaps, 1)
             total = shrink * total + tl.sum(weights, 1)
-            argmax = tl.where(new_peak > peak, first + _first_zero(gaps), argmax)
+            if X == 0:
+              argmax = tl.where(new_peak > peak, first + _first_zero(gaps), argmax)
             peak = new_peak
             if EXTRAS:
-                ahead += _count_ahead(logits - bar[:, None], target - first)
+                ahead += tl.sum(tl.where(logits > bar[:, None], 1.0, 0.0), 1).to(tl.int32)
             if maxima is not None:
                 group = tile * (BLOCK_N // GROUP) + tl.arange(0, BLOCK_N // GROUP)
                 cells = maxima + row[:, None] * maxima_stride + group[None, :]
@@ -246,8 +229,8 @@ def finish_rows(
 ) -> None:
     """Merge a row's splits, pick its best groups, and enlist the row in their `buckets` [G, N].
 
-    `floats` [4, N] gets peak, log-sum, entropy and a bound on the k-th logit; `integers` [2, N]
-    gets the argmax and the count ahead of the target.
+    `floats` [3, N] gets peak, log-sum and entropy; `integers` [2, N] gets the argmax and the count
+    ahead of the target.
     """
     row = tl.program_id(0)
     peak, log_sum, argmax, entropy, ahead = merge_splits(
@@ -264,10 +247,7 @@ def finish_rows(
         padding = groups + tl.arange(0, 16)
         tl.store(own + padding, MASKED, padding < maxima_stride)
         tl.debug_barrier()
-        _, bound = select_largest(
-            own, maxima_stride, picks, picks, MASKED, picked + row * picks, BLOCK
-        )
-        tl.store(floats + 3 * rows + row, tl.where(picks < groups, bound, MASKED))
+        select_largest(own, maxima_stride, None, 1, picks, picks, picked + row * picks, BLOCK)
         for start in range(0, picks, 128):
             pick = start + tl.arange(0, 128)
             pair = row * picks + pick
@@ -315,12 +295,11 @@ def recompute_groups(
         tl.store(finalists + pair[:, None] * GROUP + columns[None, :], logits, used[:, None])
 
 
-@triton.jit(do_not_specialize=["picks", "k"], do_not_specialize_on_alignment=["bounds"])
+@triton.jit(do_not_specialize=["picks", "k"])
 def sort_finalists(
     finalists: tl.tensor,
     picked: tl.tensor,
-    bounds: tl.tensor,
-    positions: tl.tensor,
+    survivors: tl.tensor,
     top_logits: tl.tensor,
     top_ids: tl.tensor,
     picks: tl.tensor,
@@ -329,15 +308,10 @@ def sort_finalists(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A row's top k, best first, from its `finalists`, which lie in id order."""
+    """A row's top k, best first, from the logits of its `picked` groups."""
     row = tl.program_id(0)
-    values = finalists + row * picks * GROUP
-    positions += row * (k + SORT_SLACK)
-    count, _ = select_largest(
-        values, picks * GROUP, k, k + SORT_SLACK, tl.load(bounds + row), positions, BLOCK
-    )
-    for start in range(0, count, TILE):
-        value, position, place = place_in_order(values, positions, count, start, TILE)
-        group = tl.load(picked + row * picks + position // GROUP)
-        tl.store(top_logits + row * k + place, unmasked(value), place < k)
-        tl.store(top_ids + row * k + place, group * GROUP + position % GROUP, place < k)
+    sort_largest(
+        finalists + row * picks * GROUP, picked + row * picks, picks, k,
+        survivors + row * 2 * (k + SORT_SLACK), top_logits + row * k, top_ids + row * k,
+        0.0, 1.0, 0.0, GROUP, BLOCK, TILE,
+    )  # fmt: skip

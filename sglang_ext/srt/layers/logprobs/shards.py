@@ -29,10 +29,10 @@ class ShardedLogits:
             logits.fill_(-math.inf)
         return self.shard.all_gather(logits).amax(0)
 
-    def summarize(self, targets: Tensor, target_logits: Tensor, wanted: Wanted) -> Summary:
+    def summarize(self, target_logits: Tensor, wanted: Wanted) -> Summary:
         k = wanted.top_k
         ours = wanted._replace(top_k=min(k, self.size))
-        part = self.local.summarize(targets - self.first, target_logits, ours)
+        part = self.local.summarize(target_logits, ours)
         gathered = self.shard.all_gather(self._pack(part, k))
         values, ids = gathered[..., : 3 + k].view(torch.float32), gathered[..., 3 + k :]
         peaks, log_sums, entropies = values[..., :3].unbind(2)

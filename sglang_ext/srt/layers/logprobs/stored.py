@@ -60,7 +60,7 @@ class StoredLogits:
         inside = (ids >= 0) & (ids < self.logits.shape[1])
         return self.logits.gather(1, ids * inside).masked_fill_(~inside, -math.inf)
 
-    def summarize(self, targets: Tensor, target_logits: Tensor, wanted: Wanted) -> Summary:
+    def summarize(self, target_logits: Tensor, wanted: Wanted) -> Summary:
         logits = self.logits
         peak, argmax = logits.max(1)
         peak = peak.clamp(min=torch.finfo(peak.dtype).min)
@@ -71,10 +71,7 @@ class StoredLogits:
         if wanted.entropy:
             entropy = log_sum + torch.special.entr(weights).sum(1) / total
         if wanted.ranks:
-            columns = torch.arange(logits.shape[1], device=logits.device)
-            before = (columns < targets[:, None]) & (logits >= target_logits[:, None])
-            after = (columns > targets[:, None]) & (logits > target_logits[:, None])
-            ahead = (before | after).sum(1)
+            ahead = (logits > target_logits).sum(1)
         if self.normalized:
             peak = log_sum = torch.zeros_like(peak)
         top_logits, top_ids = stable_top_k(logits, wanted.top_k)

@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+# Beyond these, 1 / temperature leaves float32, and the distribution has long stopped changing.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
+
 
 @dataclass(frozen=True)
 class Head:
@@ -43,7 +46,7 @@ class Logprobs(NamedTuple):
     top_ids: Tensor  # [N, k]
     candidate_logprobs: Tensor | None  # [N, m]
     entropy: Tensor | None  # [N], in nats
-    ranks: Tensor | None  # [N], from 1
+    ranks: Tensor | None  # [N], 1 + the number of likelier tokens
 
     @classmethod
     def empty(
@@ -82,7 +85,7 @@ class Summary(NamedTuple):
     top_logits: Tensor  # [N, k]
     top_ids: Tensor  # [N, k]
     entropy: Tensor | None  # [N]
-    ahead: Tensor | None  # [N], tokens that sort before the target
+    ahead: Tensor | None  # [N], tokens likelier than the target
 
 
 class LogitRows(Protocol):
@@ -95,5 +98,5 @@ class LogitRows(Protocol):
     def at(self, ids: Tensor) -> Tensor:
         """Logits of `ids` [N, m]; minus infinity for an id that is not here."""
 
-    def summarize(self, targets: Tensor, target_logits: Tensor, wanted: Wanted) -> Summary:
-        """Reduce each row. A target may lie in another shard."""
+    def summarize(self, target_logits: Tensor, wanted: Wanted) -> Summary:
+        """Reduce each row, given the logit [N, 1] of its target."""

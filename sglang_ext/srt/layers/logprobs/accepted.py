@@ -1,0 +1,42 @@
+"""Which rows of a speculative step were accepted."""
+
+import torch
+from torch import Tensor
+
+
+def accepted_rows(cu_query_lens: Tensor, num_rejected: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    """Keep each request's first `length - rejected` rows, without a host sync.
+
+    From cumulative lengths [B + 1] and rejections [B], gives the new cumulative lengths [B + 1]
+    and the kept rows' indices [capacity], padded with -1. Rejections are clamped to their
+    request's length, and rows beyond `capacity` are left out.
+    """
+    if num_rejected.ndim != 1 or cu_query_lens.shape != (len(num_rejected) + 1,):
+        raise ValueError(
+            f"cu_query_lens must be [B + 1] and num_rejected [B], not {list(cu_query_lens.shape)} "
+            f"and {list(num_rejected.shape)}"
+        )
+    if cu_query_lens.is_floating_point() or num_rejected.is_floating_point():
+        raise ValueError("cu_query_lens and num_rejected must hold integers")
+    if cu_query_lens.device != num_rejected.device:
+        raise ValueError("cu_query_lens and num_rejected must be on one device")
+    if capacity < 0:
+        raise ValueError(f"capacity must be at least 0, not {capacity}")
+    compute = _with_kernel if cu_query_lens.is_cuda else _with_torch
+    return compute(cu_query_lens.contiguous(), num_rejected.contiguous(), capacity)
+
+
+def _with_torch(starts: Tensor, rejected: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    cu_kept = torch.zeros_like(starts)
+    cu_kept[1:] = (starts.diff() - rejected.clamp(min=0)).clamp(min=0).cumsum(0)
+    place = torch.arange(capacity, dtype=starts.dtype, device=starts.device)
+    request = torch.searchsorted(cu_kept, place, right=True) - 1
+    return cu_kept, torch.where(place < cu_kept[-1], starts[request] + place - cu_kept[request], -1)
+
+
+def _with_kernel(starts: Tensor, rejected: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    from sglang_ext.srt.layers.logprobs.accepted_kernels import list_accepted
+
+    cu_kept, indices = torch.empty_like(starts), starts.new_empty(capacity)
+    list_accepted[(len(starts),)](starts, rejected, cu_kept, indices, len(rejected), capacity, 256)
+    return cu_kept, indices

@@ -1,0 +1,214 @@
+"""Exact top-k of one row in Triton, with ties to the lowest id.
+
+A cutoff is searched for by counting, the few values that reach it are compacted, and those are
+ranked against each other. Widths and k are run-time values, so no request compiles a kernel.
+Values must be `ordered`, and lie in scratch memory: ties that lose are overwritten.
+"""
+
+import triton
+import triton.language as tl
+
+from sglang_ext.srt.layers.logprobs.reduce_kernels import HUGE, LIVE, MASKED, unmasked
+
+# A sort takes up to this many values beyond k, which saves the search for the exact cutoff.
+SORT_SLACK = tl.constexpr(32)
+_ABSENT = tl.constexpr(-float("inf"))
+
+
+@triton.jit
+def _load(values: tl.tensor, position: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(values + position, position < width, _ABSENT)
+
+
+@triton.jit
+def _ids(position: tl.tensor, inside: tl.tensor, groups: tl.tensor | None, GROUP: tl.constexpr) -> tl.tensor:
+    """Values stand for the ids of `groups`, GROUP each, or else for their own positions."""
+    if groups is not None:
+        position = tl.load(groups + position // GROUP, inside, 0) * GROUP + position % GROUP
+    return position
+
+
+@triton.jit
+def _halfway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The float with as many floats below it, down to `low`, as above: 32 halvings reach any."""
+    middle = (_place(low) + _place(high)) >> 1
+    magnitude = tl.abs(middle).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(middle < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _place(value: tl.tensor) -> tl.tensor:
+    """A float's number among all floats, counted from 0."""
+    magnitude = tl.abs(value).to(tl.int32, bitcast=True).to(tl.int64)
+    return tl.where(value < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _probe(
+    low: tl.tensor,
+    high: tl.tensor,
+    reached: tl.tensor,
+    above: tl.tensor,
+    goal: tl.tensor,
+    spread: tl.tensor,
+    step: tl.tensor,
+) -> tl.tensor:
+    """The next cutoff to try between `low` and `high`; `low` itself when none is left.
+
+    Logit tails fall off exponentially, so it interpolates the logarithm of the count. Should that
+    be slow, every other step halves the interval.
+    """
+    share = tl.log(reached / goal) / tl.log(reached / tl.maximum(above, 0.5))
+    guess = tl.where(low > LIVE, low + share * (high - low), high - spread * (1 + step))
+    trusted = (guess > low) & (guess < high) & ((step < 6) | (step % 2 == 1))
+    return tl.where(trusted, guess, _halfway(low, high))
+
+
+@triton.jit
+def _count(values: tl.tensor, width: tl.tensor, cutoff: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Per lane, how many values reach `cutoff`."""
+    counts = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        counts += tl.where(_load(values, start + tl.arange(0, BLOCK), width) >= cutoff, 1.0, 0.0)
+    return counts
+
+
+@triton.jit
+def _drop_ties(
+    values: tl.tensor,
+    width: tl.tensor,
+    groups: tl.tensor | None,
+    GROUP: tl.constexpr,
+    tied: tl.tensor,
+    room: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Of the values equal to `tied`, leave the `room` with the lowest ids. Searches bit by bit."""
+    limit = 0
+    bit = 1 << 30
+    while bit > 0:
+        counts = tl.zeros([BLOCK], tl.int32)
+        for start in range(0, width, BLOCK):
+            position = start + tl.arange(0, BLOCK)
+            is_tied = _load(values, position, width) == tied
+            counts += (is_tied & (_ids(position, is_tied, groups, GROUP) < limit + bit)).to(tl.int32)
+        limit += tl.where(tl.sum(counts) <= room, bit, 0)
+        bit >>= 1
+    for start in range(0, width, BLOCK):
+        position = start + tl.arange(0, BLOCK)
+        is_tied = _load(values, position, width) == tied
+        loses = is_tied & (_ids(position, is_tied, groups, GROUP) >= limit)
+        tl.store(values + position, _ABSENT, loses)
+    tl.debug_barrier()
+
+
+@triton.jit
+def select_largest(
+    values: tl.tensor,
+    width: tl.tensor,
+    groups: tl.tensor | None,
+    GROUP: tl.constexpr,
+    k: tl.tensor,
+    most: tl.tensor,
+    positions: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Write the positions of the largest `values`, from k to `most` of them, and return how many."""
+    lanes = tl.arange(0, BLOCK)
+    maxima = tl.full([BLOCK], _ABSENT, tl.float32)
+    for start in range(0, width, BLOCK):
+        maxima = tl.maximum(maxima, _load(values, start + lanes, width))
+    top = tl.max(maxima)
+    ceiling = top + tl.abs(top) * 1e-6 + 1e-30
+    floor = tl.min(tl.where(maxima > LIVE, maxima, HUGE))
+    spread = top - floor
+
+    # Throughout: `reached` >= k values reach `low`, and `above` < k values reach `high`.
+    # The lanes' maxima are in registers, and their k-th is a close lower bound of the row's.
+    reached = tl.sum(tl.where(maxima > LIVE, 1.0, 0.0))
+    low, high, above = tl.where(reached >= k, floor, MASKED), ceiling, 0.0
+    step = 0
+    while (reached > k) & (step < 8):
+        probe = _probe(low, high, reached, above, k + 0.0, spread, step)
+        count = tl.sum(tl.where(maxima >= probe, 1.0, 0.0))
+        low, reached = tl.where(count >= k, probe, low), tl.where(count >= k, count, reached)
+        high, above = tl.where(count >= k, high, probe), tl.where(count >= k, above, count)
+        step += 1
+
+    counts = _count(values, width, low, BLOCK)
+    reached, high, above = tl.sum(counts), ceiling, 0.0
+    step = 0
+    while reached > most:
+        probe = _probe(low, high, reached, above, (k + most) / 2, spread, step)
+        if probe <= low:
+            _drop_ties(values, width, groups, GROUP, low, k - above, BLOCK)
+        tried = _count(values, width, probe, BLOCK)
+        count = tl.sum(tried)
+        counts = tl.where(count >= k, tried, counts)
+        low, reached = tl.where(count >= k, probe, low), tl.where(count >= k, count, reached)
+        high, above = tl.where(count >= k, high, probe), tl.where(count >= k, above, count)
+        step += 1
+
+    # Each lane knows how many it keeps, so one scan places them all.
+    slot = (tl.cumsum(counts) - counts).to(tl.int32)
+    for start in range(0, width, BLOCK):
+        kept = _load(values, start + lanes, width) >= low
+        tl.store(positions + slot, start + lanes, kept)
+        slot += kept.to(tl.int32)
+    tl.debug_barrier()
+    return reached.to(tl.int32)
+
+
+@triton.jit
+def sort_largest(
+    values: tl.tensor,
+    groups: tl.tensor,
+    picks: tl.tensor,
+    k: tl.tensor,
+    scratch: tl.tensor,
+    top_values: tl.tensor,
+    top_ids: tl.tensor,
+    peak: tl.tensor,
+    factor: tl.tensor,
+    log_sum: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The top k of `values` [picks, GROUP], best first, as `(value - peak) * factor - log_sum`.
+
+    `scratch` is int32 [2, k + SORT_SLACK]. An entry's place is the number of entries that beat
+    it: quadratic, but it needs no compile-time size.
+    """
+    ids, bits = scratch, scratch + k + SORT_SLACK
+    count = select_largest(values, picks * GROUP, groups, GROUP, k, k + SORT_SLACK, ids, BLOCK)
+    for start in range(0, count, 128):
+        entry = start + tl.arange(0, 128)
+        position = tl.load(ids + entry, entry < count, 0)
+        value = tl.load(values + position)
+        tl.debug_barrier()
+        tl.store(bits + entry, value.to(tl.int32, bitcast=True), entry < count)
+        tl.store(ids + entry, _ids(position, entry < count, groups, GROUP), entry < count)
+    tl.debug_barrier()
+
+    for start in range(0, count, TILE):
+        mine = start + tl.arange(0, TILE)
+        value, token, key = _entries(bits, ids, mine, count)
+        beaten = tl.zeros([TILE, 32], tl.int32)
+        for other in range(0, count, 32):
+            _, _, rival = _entries(bits, ids, other + tl.arange(0, 32), count)
+            beaten += (rival[None, :] > key[:, None]).to(tl.int32)
+        place = tl.sum(beaten, 1)
+        tl.store(top_values + place, (unmasked(value) - peak) * factor - log_sum, place < k)
+        tl.store(top_ids + place, token, place < k)
+
+
+@triton.jit
+def _entries(
+    bits: tl.tensor, ids: tl.tensor, entry: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Value, id, and one integer that orders by both. Entries beyond `count` sort last."""
+    value = tl.load(bits + entry, entry < count, 0).to(tl.float32, bitcast=True)
+    value = tl.where(entry < count, value, _ABSENT)
+    token = tl.load(ids + entry, entry < count, 0)
+    return value, token, (_place(value) << 32) - token
