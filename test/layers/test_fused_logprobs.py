@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 @pytest.fixture(params=["torch", "sweep", "scan"])
 def backend(request, monkeypatch):
     """PyTorch; the fused sweep; and the kernels' own choice, which for a few rows is the scan."""
-    monkeypatch.setattr(fused, "has_kernels", lambda _: request.param != "torch")
+    monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param != "torch")
     if request.param == "sweep":
         monkeypatch.setattr(fused, "_FEW_ROWS", 0)
 

@@ -22,7 +22,7 @@ def backend(request, monkeypatch):
     chosen = accepted._with_torch if request.param == "torch" else accepted._with_kernel
     monkeypatch.setattr(accepted, "_with_torch", chosen)
     monkeypatch.setattr(accepted, "_with_kernel", chosen)
-    monkeypatch.setattr(fused, "has_kernels", lambda _: request.param == "kernels")
+    monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param == "kernels")
 
 
 def ints(values, dtype=torch.int32):

@@ -23,6 +23,8 @@ from sglang_ext.srt.layers.logprobs.types import (
 # For a handful of rows, launches cost more than memory traffic: a matmul and one scan win.
 # Their logits take at most 160 MiB.
 _FEW_ROWS, _FEW_LOGITS = 256, 40 << 20
+# The kernels' last sort is quadratic in k.
+_MAX_KERNEL_K = 1024
 
 
 def fused_logprobs(
@@ -76,7 +78,7 @@ def fused_logprobs(
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
 
     plain = shard is None and bias is None and softcap is None
-    if plain and 0 < rows <= min(_FEW_ROWS, _FEW_LOGITS // size) and runs_kernels(hidden, weight):
+    if plain and 0 < rows <= min(_FEW_ROWS, _FEW_LOGITS // size) and runs_kernels(hidden, weight, top_k):
         from sglang_ext.srt.layers.logprobs.scan import scan_into
 
         logits = _float32_matmul(hidden, weight)
@@ -122,6 +124,26 @@ def score_rows(
         torch.add(summary.ahead, 1, out=out.ranks)
 
 
+def score_logits(
+    logits: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    temperatures: Tensor,
+    candidate_ids: Tensor | None,
+    out: Logprobs,
+    exact: bool = False,
+) -> None:
+    """Fill `out` from some `rows` of `logits` that exist. For `exact`, see `stored.blocks`."""
+    if len(rows) and not exact and has_kernels(logits, out.top_ids.shape[1]):
+        from sglang_ext.srt.layers.logprobs.scan import scan_into
+
+        scan_into(out, logits[rows], targets, temperatures, 1.0, candidate_ids)
+        return
+    for span, block in stored.blocks(logits, rows, temperatures, exact):
+        ids = None if candidate_ids is None else candidate_ids[span]
+        score_rows(block, targets[span], ids, out.rows(span))
+
+
 def warm_up(weight: Tensor, **options: Any) -> None:
     """Compile every kernel that this head needs, whatever the rows and k of later calls.
 
@@ -135,22 +157,22 @@ def warm_up(weight: Tensor, **options: Any) -> None:
             fused_logprobs(hidden, weight, targets, top_k, temperature, return_ranks=extras, **options)
 
 
-def has_kernels(tensor: Tensor) -> bool:
-    """Whether the Triton kernels serve this tensor's device: an NVIDIA GPU."""
-    return tensor.is_cuda and torch.version.hip is None
+def has_kernels(tensor: Tensor, top_k: int = 0) -> bool:
+    """Whether the Triton kernels serve this device, an NVIDIA GPU, and this k."""
+    return tensor.is_cuda and torch.version.hip is None and top_k <= _MAX_KERNEL_K
 
 
-def runs_kernels(hidden: Tensor, weight: Tensor) -> bool:
+def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
     """Whether the fused head serves these tensors, which takes tensor cores and half precision."""
     half = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
-    return half and has_kernels(hidden)
+    return half and has_kernels(hidden, top_k)
 
 
 def _backend(
     hidden: Tensor, head: Head, stored_size: int, top_k: int
 ) -> tuple[int, Callable[[Tensor, Tensor], LogitRows]]:
     """The rows per chunk, and what turns a chunk and its inverse temperatures into logits."""
-    if runs_kernels(hidden, head.weight):
+    if runs_kernels(hidden, head.weight, top_k):
         from sglang_ext.srt.layers.logprobs import head as kernels
 
         return kernels.chunk_rows(stored_size, top_k), kernels.prepare(head)

@@ -1,8 +1,4 @@
-"""A decoding step's logprobs, packed so that one copy takes them to the host.
-
-A record is int32 words, floats by their bits: the token, its logprob, the argmax, the entropy and
-the rank, then k top logprobs, k top ids and m candidates' logprobs.
-"""
+"""A decoding step's logprobs, packed (see `record_layout`) so that one copy takes them all."""
 
 import functools
 from typing import NamedTuple
@@ -10,11 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import fused, stored
+from sglang_ext.srt.layers.logprobs import fused, record_layout, stored
 from sglang_ext.srt.layers.logprobs.accepted import accepted_rows
 from sglang_ext.srt.layers.logprobs.types import Logprobs, Wanted
-
-FIXED_WORDS = 5
 
 
 class Accepted(NamedTuple):
@@ -43,36 +37,58 @@ def step_records(
         starts = _starts(requests, width, logits.device)
         _, work = accepted_rows(starts, width - accepted.lengths, requests * width)
         rows = accepted.rows.contiguous()
-    words = FIXED_WORDS + 2 * top_k + candidate_ids.shape[1]
+    words = record_layout.words(top_k, candidate_ids.shape[1])
     records = torch.empty(requests, width, words, dtype=torch.int32, device=logits.device)
-    if fused.has_kernels(logits):
+    if fused.has_kernels(logits, top_k):
         from sglang_ext.srt.layers.logprobs.scan import scan_into_records
 
         scan_into_records(records, logits, tokens, temperatures, candidate_ids, top_k, work, rows)
         return records
 
     slots = torch.arange(requests, device=logits.device) if work is None else work[work >= 0].long()
-    for slot in slots.split(stored.block_rows(logits.shape[1])):
-        row, request = slot if rows is None else rows.view(-1)[slot], slot // width
-        block = stored.StoredLogits(logits[row].float(), 1 / temperatures.view(-1)[request])
-        records.view(-1, words)[slot] = pack(block, tokens[row], top_k, candidate_ids[request])
+    row, request = slots if rows is None else rows.view(-1)[slots], slots // width
+    records.view(-1, words)[slots] = _packed(
+        logits, row, tokens[row], temperatures[request], top_k, candidate_ids[request]
+    )
     return records
 
 
-def pack(logits: stored.StoredLogits, tokens: Tensor, top_k: int, candidate_ids: Tensor) -> Tensor:
-    """The PyTorch twin: records [N, words] of a block of rows."""
+def exact_records(logprobs: Tensor, tokens: Tensor, top_k: int, candidate_ids: Tensor) -> Tensor:
+    """Records [B, 1, words] that hold the very bits of `logprobs` [B, V]."""
+    rows = torch.arange(len(tokens), device=tokens.device)
+    return _packed(logprobs, rows, tokens, None, top_k, candidate_ids)[:, None]
+
+
+def warm_up(vocab_size: int, device: torch.device | str, speculative: bool) -> None:
+    """Compile the kernels of `step_records`. Samplers differ in the type of their tokens."""
+    logits = torch.zeros(1, vocab_size, device=device)
+    if not fused.has_kernels(logits):
+        return
+    for dtype in torch.int32, torch.int64:
+        tokens = logits.new_zeros(1, dtype=dtype)
+        arguments = logits, tokens, logits.new_ones(1), 0, logits.new_zeros(1, 0, dtype=torch.int64)
+        step_records(*arguments)
+        if speculative and dtype == torch.int32:
+            step_records(*arguments, Accepted(tokens[None], tokens + 1))
+    # The scan also reads the chunks of a head that cannot be fused.
+    out = Logprobs.empty(1, Wanted(), None, logits.device)
+    fused.score_logits(logits, tokens, tokens, logits.new_ones(1), None, out)
+
+
+def _packed(
+    logits: Tensor, rows: Tensor, tokens: Tensor, temperatures: Tensor | None, top_k: int, candidate_ids: Tensor
+) -> Tensor:
+    """The PyTorch twin. Without `temperatures`, the logits are logprobs already."""
     wanted = Wanted(top_k, entropy=True, ranks=True)
     out = Logprobs.empty(len(tokens), wanted, candidate_ids.shape[1], tokens.device)
-    fused.score_rows(logits, tokens.long(), candidate_ids, out)
+    for span, block in stored.blocks(logits, rows, temperatures):
+        fused.score_rows(block, tokens[span].long(), candidate_ids[span], out.rows(span))
     parts = (
         tokens, out.logprobs, out.argmax, out.entropy, out.ranks,
         out.top_logprobs, out.top_ids, out.candidate_logprobs,
     )  # fmt: skip
-    return torch.column_stack([as_words(part) for part in parts if part is not None])
-
-
-def as_words(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.int32) if tensor.is_floating_point() else tensor.int()
+    words = [p.view(torch.int32) if p.is_floating_point() else p.int() for p in parts if p is not None]
+    return torch.column_stack(words)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -191,7 +191,7 @@ def scan_records(
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Score a decoding step into `records`, laid out as `records.py` says.
+    """Score a decoding step into `records`, laid out as `record_layout.py` says.
 
     A request has `width` slots. `work` lists the slots to score, padded with -1, and `rows` maps
     a slot to its row of `logits` and `tokens`. Without them, slot and row are the same.

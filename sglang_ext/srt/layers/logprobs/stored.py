@@ -1,6 +1,7 @@
 """The reduction in PyTorch, over logits that exist: the kernels' twin, for any device."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -76,3 +77,22 @@ class StoredLogits:
             peak = log_sum = torch.zeros_like(peak)
         top_logits, top_ids = stable_top_k(logits, wanted.top_k)
         return Summary(peak, log_sum, argmax, top_logits, top_ids, entropy, ahead)
+
+
+def blocks(
+    logits: Tensor, rows: Tensor, temperatures: Tensor | None, exact: bool = False
+) -> Iterator[tuple[slice, StoredLogits]]:
+    """Some `rows` of `logits`, a block at a time. Without `temperatures`, they are logprobs.
+
+    `exact` normalises with `log_softmax`, whose bits SGLang's deterministic modes promise.
+    """
+    step = block_rows(logits.shape[1])
+    for start in range(0, len(rows), step):
+        span = slice(start, start + step)
+        block = logits[rows[span]].float()
+        if temperatures is not None and not exact:
+            yield span, StoredLogits(block, 1 / temperatures[span])
+            continue
+        if temperatures is not None:
+            block = torch.nn.functional.log_softmax(block / temperatures[span, None], dim=-1)
+        yield span, StoredLogits(block, block.new_ones(len(block)), normalized=True)

@@ -1,0 +1,45 @@
+"""KV slots under speculation. Each hook fills its last tensor, as the kernel it replaces does."""
+
+import torch
+from torch import Tensor
+
+
+def _windows(requests: Tensor, table: Tensor, starts: Tensor, width: int) -> Tensor:
+    return table[requests[:, None], starts[:, None] + torch.arange(width)].flatten().long()
+
+
+def for_verify(
+    req_pool_indices: Tensor, req_to_token: Tensor, start_offset: Tensor, draft_token_num: int, **_: object
+) -> Tensor:
+    return _windows(req_pool_indices, req_to_token, start_offset, draft_token_num)
+
+
+def for_draft(
+    original: object, requests: Tensor, table: Tensor, lengths: Tensor, out: Tensor, topk: int, steps: int, **_: object
+) -> None:
+    out.copy_(_windows(requests, table, lengths, topk * steps))
+
+
+def assign(
+    original: object, requests: Tensor, table: Tensor, starts: Tensor, stops: Tensor, slots: Tensor, batch_size: int
+) -> None:
+    """Write newly allocated `slots` into each request's row, from its start to its stop."""
+    counts = (stops - starts)[:batch_size]
+    request, step = (torch.arange(int(counts.max())) < counts[:, None]).nonzero().unbind(1)
+    table[requests[request], starts[request] + step] = slots[: len(step)].to(table.dtype)
+
+
+def front(original: object, counts: Tensor, slots: Tensor, out: Tensor) -> None:
+    """Pack the first `counts` slots of each request's window."""
+    windows = slots.view(len(counts), -1)
+    kept = windows[torch.arange(windows.shape[1]) < counts[:, None]]
+    out[: len(kept)] = kept
+
+
+def accepted(original: object, accept_index: Tensor, slots: Tensor, out: Tensor, size: int) -> None:
+    kept = slots[accept_index[accept_index >= 0]]
+    out[: len(kept)] = kept
+
+
+def skip_copy_kernel(original: object, pool: object) -> None:
+    """The pool moves KV with PyTorch here, so it has no kernel to warm."""

@@ -1,0 +1,108 @@
+"""Draft trees, and their verification. Arguments follow the kernels that these replace."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def link_tree(
+    tree_mask: Tensor,
+    lengths: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+    first_child: Tensor,
+    next_sibling: Tensor,
+    requests: int,
+    nodes: int,
+) -> None:
+    """Fill positions, rows and links from `tree_mask` [B, n, n]: each node's ancestors and itself."""
+    node = torch.arange(nodes)
+    ancestors = tree_mask.view(requests, nodes, nodes).bool() & (node < node[:, None])
+    parent = torch.where(ancestors, node, -1).amax(2)
+
+    def first(matches: Tensor) -> Tensor:
+        return torch.where(matches.any(2), matches.int().argmax(2), -1)
+
+    positions.copy_((lengths[:, None] + ancestors.sum(2)).flatten())
+    rows.copy_(torch.arange(requests * nodes).view(requests, nodes))
+    first_child.copy_(first(parent[:, None, :] == node[:, None]))
+    siblings = (parent[:, None, :] == parent[:, :, None]) & (parent[:, :, None] >= 0)
+    next_sibling.copy_(first(siblings & (node > node[:, None])))
+
+
+def build_chain(
+    original: object,
+    parents: Tensor,
+    chosen: Tensor,
+    lengths: Tensor,
+    mask: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+    first_child: Tensor,
+    next_sibling: Tensor,
+    topk: int,
+    steps: int,
+    nodes: int,
+    mask_mode: Any,
+) -> None:
+    """A draft model's chain. `mask` holds a flat [nodes, length + nodes] mask per request."""
+    chain = torch.ones(len(lengths), nodes, nodes, dtype=torch.bool).tril()
+    link_tree(chain, lengths, positions, rows, first_child, next_sibling, len(lengths), nodes)
+    masks = [chain.new_ones(nodes, n + nodes).tril(n).flatten() for n in lengths.tolist()]
+    mask[: sum(map(len, masks))] = torch.cat(masks)
+
+
+def verify_greedy(
+    original: object,
+    *,
+    predicts: Tensor,
+    accept_index: Tensor,
+    accept_token_num: Tensor,
+    candidates: Tensor,
+    retrieve_index: Tensor,
+    retrieve_next_token: Tensor,
+    retrieve_next_sibling: Tensor,
+    target_predict: Tensor,
+    topk: int = -1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Walk down each tree while a child holds the token that the target chose at its parent."""
+    requests, nodes = candidates.shape
+    predicts[retrieve_index.flatten()] = target_predict.flatten().to(predicts.dtype)
+    request, node = torch.arange(requests), torch.zeros(requests, dtype=torch.long)
+    accept_index[:, 0] = retrieve_index[:, 0]
+    for depth in range(1, accept_index.shape[1]):
+        wanted, node = target_predict[request, node], retrieve_next_token[request, node]
+        for _ in range(nodes):
+            wrong = (node >= 0) & (candidates[request, node] != wanted)
+            node = torch.where(wrong, retrieve_next_sibling[request, node], node)
+        request, node = request[node >= 0], node[node >= 0]
+        accept_index[request, depth] = retrieve_index[request, node].to(accept_index.dtype)
+    accept_token_num.copy_((accept_index >= 0).sum(1) - 1)
+    return predicts, accept_index, accept_token_num
+
+
+def verify_sampled(
+    *, target_probs: Tensor, uniform_samples: Tensor, retrive_index: Tensor, **call: Any
+) -> None:
+    """Draw the target's token at every node, then walk as the greedy verifier does.
+
+    Each emitted token is a draw from the target given its prefix, so the distribution is exact.
+    """
+    running = target_probs.double().cumsum(2)
+    drawn = torch.searchsorted(running, uniform_samples[..., None] * running[..., -1:], right=True)
+    verify_greedy(
+        None,
+        **{name: call[name] for name in ("predicts", "accept_index", "accept_token_num", "candidates")},
+        retrieve_index=retrive_index,
+        retrieve_next_token=call["retrive_next_token"],
+        retrieve_next_sibling=call["retrive_next_sibling"],
+        target_predict=drawn[..., 0].clamp(max=target_probs.shape[2] - 1),
+    )
+
+
+def bonus_tokens(
+    original: object, tokens: Tensor, lengths: Tensor, out: Tensor, stride: int, requests: int
+) -> None:
+    """Each request's last accepted token."""
+    out.copy_(tokens.view(requests, stride)[torch.arange(requests), lengths - 1])

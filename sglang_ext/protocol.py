@@ -1,0 +1,84 @@
+"""The body of `POST /v1/logprobs`. Checks that need the model are in `srt.managers.endpoint`."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, PlainValidator, ValidationError
+
+from sglang_ext import wire
+from sglang_ext.params import StrictModel, Temperature, describe
+
+MAX_TOP_K = 1024
+
+Messages = list[dict[str, Any]]
+
+
+def _ids(value: object, dimensions: int = 1) -> np.ndarray:
+    """Token ids from lists, a numpy array or an encoded array."""
+    form = "a list of token ids" if dimensions == 1 else "lists of token ids, all of one length"
+    try:
+        ids = wire.decode(value) if isinstance(value, dict) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(str(error) if isinstance(value, dict) else f"must be {form}") from None
+    if ids.ndim != dimensions or (ids.size and ids.dtype.kind not in "iu") or _has_bool(value):
+        raise ValueError(f"must be {form}")
+    return ids.astype(np.int64)
+
+
+def _has_bool(value: object) -> bool:
+    """numpy would read a `true` among integers as the id 1."""
+    if not isinstance(value, list):
+        return False
+    kinds = set(map(type, value))
+    return bool in kinds or (list in kinds and any(map(_has_bool, value)))
+
+
+def _text_or_ids(value: object) -> str | np.ndarray:
+    if isinstance(value, str):
+        value.encode()  # refuses a lone surrogate, which the tokenizer cannot take
+        return value
+    if not isinstance(value, list | tuple | dict | np.ndarray):
+        raise ValueError("must be text or token ids")
+    return _ids(value)
+
+
+def _context(value: object) -> str | np.ndarray | Messages:
+    if isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
+        return value
+    return _text_or_ids("" if value is None else value)
+
+
+Context = Annotated[str | np.ndarray | Messages, PlainValidator(_context)]
+
+
+class Item(StrictModel):
+    context: Context = ""
+    continuation: Annotated[str | np.ndarray, PlainValidator(_text_or_ids)]
+    candidate_ids: Annotated[np.ndarray, PlainValidator(partial(_ids, dimensions=2))] | None = None
+    negative_context: Context | None = None
+
+
+class ScoreRequest(StrictModel):
+    items: list[Item] = Field(min_length=1)
+    top_k: int = Field(0, ge=0, le=MAX_TOP_K)
+    candidate_ids: Annotated[np.ndarray, PlainValidator(partial(_ids, dimensions=1))] | None = None
+    temperature: Temperature = 1.0
+    return_entropy: bool = False
+    return_ranks: bool = False
+    guidance_scale: float = 1.0
+    encoding: Literal["json", "base64"] = "json"
+    model: str | None = None
+    lora_path: str | None = None
+    cache_salt: str | None = None
+    priority: int | None = Field(None, ge=-(2**63), lt=2**63)
+    routed_dp_rank: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+
+
+def parse_request(body: object) -> ScoreRequest:
+    try:
+        return ScoreRequest.model_validate(body)
+    except ValidationError as error:
+        raise ValueError(describe(error)) from None

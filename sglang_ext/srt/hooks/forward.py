@@ -1,0 +1,67 @@
+"""The scheduler's launch of a batch, and the head within it."""
+
+from functools import partial
+from typing import Any
+
+from sglang.srt.layers.logprob_processor import LogprobResult
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from torch import Tensor
+
+from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.managers import heads, scoring
+from sglang_ext.srt.managers.step import Step
+
+
+def run_batch(original: Original, scheduler: Scheduler, batch: ScheduleBatch, *args: Any, **kwargs: Any) -> Any:
+    if not any(req.ext for req in batch.reqs):
+        return original(scheduler, batch, *args, **kwargs)
+    step = Step(batch.reqs[:], scheduler.ext.deterministic)
+    result = step.run(original, scheduler, batch, *args, **kwargs)
+    result.ext = step
+    if result.delay_sample_func is not None:
+        result.delay_sample_func = partial(step.run, result.delay_sample_func)
+    if batch.return_logprob and batch.forward_mode.is_extend():
+        _take_over(batch, result)
+    return result
+
+
+def _take_over(batch: ScheduleBatch, result: Any) -> None:
+    """After a prefill, hide from SGLang the logprobs that are ours.
+
+    A request whose prompt is scored looks as if it never asked for that, so it may use the prefix
+    cache after a retraction. If its output is ours too, it looks as if it asked for nothing.
+    """
+    starts = result.extend_logprob_start_len_per_req = list(result.extend_logprob_start_len_per_req)
+    for row, req in enumerate(batch.reqs):
+        if req.ext is not None:
+            starts[row] = result.extend_input_len_per_req[row]
+            if req.extend_end >= len(req.origin_input_ids):
+                req.logprob_start_len = -1
+                req.return_logprob &= req.ext.output is None
+    batch.return_logprob = any(req.return_logprob for req in batch.reqs)
+
+
+def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[LogprobResult, Tensor]:
+    step = Step.current
+    if step is None or step.prompts_scored:
+        return original(processor, **call)
+    step.prompts_scored = True
+    states, head, metadata = call["pruned_states"], call["lm_head"], call["logits_metadata"]
+    get_logits, row_counts = call["get_logits_fn"], metadata.extend_logprob_pruned_lens_cpu
+    groups = scoring.plan(step.reqs, row_counts, processor.vocab_size, states.device)
+    # A request from a front end without our hooks needs SGLang's lists.
+    only_ours = all(req.ext or not req.return_logprob or n == 0 for req, n in zip(step.reqs, row_counts, strict=False))
+
+    owner = get_logits.__self__
+    if only_ours and not step.deterministic and heads.is_fusable(owner, head):
+        scoring.score_fused(step, groups, states, owner, head)
+        sampled = get_logits(states[call["sample_indices"]], head, metadata, use_logits_buffer=False)
+        return LogprobResult(), sampled
+
+    reader = call["get_logits_fn"] = scoring.ChunkReader(step, groups, get_logits)
+    if only_ours:
+        call["logits_metadata"] = scoring.without_rows(metadata)
+    result = original(processor, **call)
+    reader.finish()
+    return result

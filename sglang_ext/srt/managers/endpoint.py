@@ -1,0 +1,132 @@
+"""A scoring call, as a thin client of `logprob_arrays` on SGLang's own request path."""
+
+import asyncio
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+import numpy as np
+from fastapi import HTTPException, Request
+from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.parser.template_manager import TemplateManager
+
+from sglang_ext import wire
+from sglang_ext.params import check_ids, pack_ids
+from sglang_ext.protocol import Item, ScoreRequest, parse_request
+from sglang_ext.srt.managers.items import ItemEncoder
+
+# SGLang's `max_req_input_len` lies this far below the smaller of the window and the KV pool.
+_HELD_BACK = 6
+
+
+class Prompt(NamedTuple):
+    """One item's share of a batched request."""
+
+    input_ids: list[int]
+    logprob_start_len: int
+    token_ids_logprob: list[int]
+    sampling_params: dict[str, Any]
+
+
+class Scorer:
+    """Serves `POST /v1/logprobs` and `score`. A tokenizer manager holds it as `ext_scorer`."""
+
+    def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
+        self.manager, self.encoder = manager, ItemEncoder(manager, templates)
+        self.route = OpenAIServingCompletion(manager, templates)
+
+    async def score(self, body: object, connection: Request | None = None) -> dict[str, Any]:
+        """The reply to a call. Its arrays are numpy's, unless it asks for base64."""
+        request, batch = await asyncio.to_thread(self._prepare, body)
+        async with aclosing(self.manager.generate_request(batch, connection)) as replies:
+            [outputs] = [reply async for reply in replies]
+        metas = [output["meta_info"] for output in outputs]
+        results = [_result(meta, index) for index, meta in enumerate(metas)]
+        usage = {
+            "prompt_tokens": sum(meta["prompt_tokens"] + 1 for meta in metas),
+            "cached_tokens": sum(meta["cached_tokens"] for meta in metas),
+            "scored_tokens": sum(len(result["token_ids"]) for result in results),
+        }
+        if request.encoding == "base64":
+            results = [wire.encode_arrays(result) for result in results]
+        return {"results": results, "usage": usage}
+
+    def _prepare(self, body: object) -> tuple[ScoreRequest, GenerateReqInput]:
+        request, vocab_size = parse_request(body), self.manager.model_config.vocab_size
+        if not self.manager.is_generation:
+            raise ValueError("scoring needs a language model, and this server has an embedding model")
+        if request.guidance_scale != 1:
+            raise ValueError("guidance_scale is not supported by this release of sglang-ext")
+        if request.top_k > vocab_size:
+            raise ValueError(f"top_k: must not exceed the vocabulary's size, {vocab_size}")
+        _check_candidates(request.candidate_ids, vocab_size, "candidate_ids")
+        prompts = [self._prompt(item, request, f"items[{i}]") for i, item in enumerate(request.items)]
+        columns = {name: [getattr(prompt, name) for prompt in prompts] for name in Prompt._fields}
+        return request, GenerateReqInput(
+            **columns,
+            return_logprob=True,
+            top_logprobs_num=request.top_k,
+            lora_path=self.route._resolve_lora_path(request.model or "", request.lora_path),
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+            routed_dp_rank=request.routed_dp_rank,
+        )
+
+    def _prompt(self, item: Item, request: ScoreRequest, name: str) -> Prompt:
+        try:
+            context, continuation = self.encoder.encode(item, request)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+        if not len(continuation):
+            raise ValueError(f"{name}.continuation: is empty, and needs at least 1 token")
+        vocab_size = self.manager.model_config.vocab_size
+        check_ids(context, vocab_size, f"{name}.context")
+        check_ids(continuation, vocab_size, f"{name}.continuation")
+        self._check_length(len(context) + len(continuation), name)
+
+        keys = {
+            "logprob_arrays": True,
+            "prompt_temperature": request.temperature,
+            "return_entropy": request.return_entropy,
+            "return_ranks": request.return_ranks,
+            "_ext_last_token": int(continuation[-1]),
+        }
+        shared = [] if request.candidate_ids is None else request.candidate_ids.tolist()
+        if item.candidate_ids is not None:
+            _check_candidates(item.candidate_ids, vocab_size, f"{name}.candidate_ids")
+            if len(item.candidate_ids) != len(continuation):
+                raise ValueError(
+                    f"{name}.candidate_ids: has {len(item.candidate_ids)} lists, for a "
+                    f"continuation of {len(continuation)} tokens"
+                )
+            shared, keys["_ext_candidate_ids"] = [], pack_ids(item.candidate_ids)
+        return Prompt(
+            input_ids=np.concatenate([context, continuation[:-1]]).tolist(),
+            logprob_start_len=len(context) - 1,
+            token_ids_logprob=shared,
+            sampling_params={"max_new_tokens": 0, "temperature": 0, "custom_params": keys},
+        )
+
+    def _check_length(self, length: int, name: str) -> None:
+        window, admitted = self.manager.context_len, self.manager.max_req_input_len
+        limit, reason = window + 1, f"the context window of {window}, plus one"
+        if admitted is not None and admitted + _HELD_BACK < window:
+            limit, reason = admitted, "what the KV pool holds; see --max-total-tokens"
+        if length > limit:
+            raise ValueError(f"{name}: has {length} tokens, and the limit is {limit} ({reason})")
+
+
+def _check_candidates(ids: np.ndarray | None, vocab_size: int, name: str) -> None:
+    if ids is not None:
+        if not 1 <= ids.shape[-1] <= vocab_size:
+            raise ValueError(f"{name}: a list must hold 1 to {vocab_size} ids")
+        check_ids(ids, vocab_size, name)
+
+
+def _result(meta: dict[str, Any], index: int) -> dict[str, Any]:
+    fields = meta["logprob_arrays"]["prompt"]
+    if "is_greedy" not in fields:
+        raise HTTPException(503, f"items[{index}] was aborted before it was scored")
+    total = max(float(fields["logprobs"].sum(dtype=np.float64)), wire.LOWEST)
+    return fields | {"sum_logprob": total, "weight_version": meta["weight_version"]}

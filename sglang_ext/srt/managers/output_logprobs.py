@@ -1,0 +1,85 @@
+"""Output logprobs in the scheduler: a step's logits in, records on each request out.
+
+To SGLang, these requests decode without logprobs, so it spends nothing on them.
+"""
+
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.managers.schedule_batch import Req
+from torch import Tensor
+
+from sglang_ext.srt.layers.logprobs import record_layout
+from sglang_ext.srt.layers.logprobs.records import Accepted, exact_records, step_records
+from sglang_ext.srt.managers.state import OutputRecords
+from sglang_ext.srt.managers.step import Step, to_device, to_host
+
+
+def new_records(req: Req, top_k: int, candidates: int) -> OutputRecords:
+    sampling = req.sampling_params
+    unscaled = sampling.top_k == 1 or envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get()
+    size = 4 * record_layout.words(top_k, candidates)
+    return OutputRecords(size, 1.0 if unscaled else min(sampling.temperature, 1e30))
+
+
+class Plan:
+    """A batch's settings on the device. It is built anew only when the requests change."""
+
+    _last: ClassVar["Plan | None"] = None
+
+    def __init__(self, reqs: list[Req], device: torch.device) -> None:
+        self.reqs = reqs
+        asking = [(row, req, req.ext) for row, req in enumerate(reqs) if req.ext and req.ext.output]
+        # Whether SGLang still has output logprobs of its own to compute.
+        self.leaves_some = sum(req.return_logprob for req in reqs) > sum(req.return_logprob for _, req, _ in asking)
+        self.top_k = max((ext.top_k for _, _, ext in asking), default=0)
+        candidates = max((len(ext.candidate_ids) for _, _, ext in asking), default=0)
+        temperatures = np.ones(len(reqs), np.float32)
+        candidate_ids = np.zeros((len(reqs), candidates), np.int64)
+        self.takers = []
+        for row, req, ext in asking:
+            temperatures[row] = ext.output.temperature
+            candidate_ids[row, : len(ext.candidate_ids)] = ext.candidate_ids
+            own, whole = (ext.top_k, len(ext.candidate_ids)), (self.top_k, candidates)
+            columns = None if own == whole else record_layout.columns(*own, within_top_k=self.top_k)
+            self.takers.append((row, req, ext.output, columns))
+        self.temperatures = to_device(temperatures, device)
+        self.candidate_ids = to_device(candidate_ids, device)
+
+    @classmethod
+    def of(cls, step: Step | None, device: torch.device) -> "Plan | None":
+        """The step's plan, or None if none of its requests takes our output logprobs."""
+        if step is None:
+            cls._last = None
+            return None
+        if cls._last is None or cls._last.reqs != step.reqs:
+            cls._last = cls(step.reqs, device)
+        return cls._last if cls._last.takers else None
+
+    def record(self, step: Step, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None) -> None:
+        records = step_records(
+            logits, tokens, self.temperatures, self.top_k, self.candidate_ids, accepted
+        )
+        step.deliveries.append(partial(self._deliver, to_host(records)))
+
+    def record_exact(self, step: Step, logprobs: Tensor, tokens: Tensor) -> None:
+        """Take SGLang's own logprobs, bit for bit."""
+        records = exact_records(logprobs, tokens, self.top_k, self.candidate_ids)
+        step.deliveries.append(partial(self._deliver, to_host(records)))
+
+    def _deliver(self, records: Tensor) -> None:
+        """Write every slot at the request's next position, before SGLang commits the tokens.
+
+        Whatever SGLang then drops (rejected drafts, a retracted step, a middle chunk's token)
+        lies beyond the output's end, and is overwritten or never sent.
+        """
+        array = records.numpy()
+        flat, size = array.data.cast("B"), array.strides[0]
+        for row, req, output, columns in self.takers:
+            own = flat[row * size : (row + 1) * size] if columns is None else array[row][:, columns].tobytes()
+            position = len(req.output_ids) - output.sent
+            if position >= 0:
+                output.data[position * output.record_bytes :] = own

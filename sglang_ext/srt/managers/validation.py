@@ -1,0 +1,63 @@
+"""Checks of a generation request, made before the scheduler sees it."""
+
+import numpy as np
+from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
+
+from sglang_ext.params import Params, check_ids
+
+
+def check_logprob_fields(request: GenerateReqInput, vocab_size: int) -> None:
+    """SGLang passes these on unchecked, and a bad one would stop the scheduler."""
+    if not isinstance(request.return_logprob, int):
+        raise ValueError("return_logprob must be true or false")
+    for name, low, high in ("top_logprobs_num", 0, vocab_size), ("logprob_start_len", -1, 2**31):
+        value = getattr(request, name)
+        if not isinstance(value, int | np.integer) or not low <= value <= high:
+            raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+
+
+def check_prompt(request: TokenizedGenerateReqInput, vocab_size: int) -> None:
+    """Only plain token prompts are checked: the others may be empty or hold placeholders."""
+    others = request.input_embeds, request.mm_inputs, request.positional_embed_overrides
+    if any(other is not None for other in others):
+        return
+    if not request.input_ids and request.session_params is None:
+        raise ValueError("the prompt is empty")
+    check_ids(np.asarray(request.input_ids), vocab_size, "input_ids")
+
+
+def check_params(params: Params, request: TokenizedGenerateReqInput, vocab_size: int) -> None:
+    if params.logprob_arrays and not request.return_logprob:
+        raise ValueError("logprob_arrays needs return_logprob (logprobs, on the chat route)")
+    for name in "prompt_temperature", "return_entropy", "return_ranks", "last_token", "candidate_ids":
+        default = Params.model_fields[name]
+        asked = name in params.model_fields_set and (default.alias or getattr(params, name) != default.default)
+        if asked and not params.logprob_arrays:
+            raise ValueError(f"{default.alias or name} needs logprob_arrays")
+    if params.logprob_arrays and (conflict := unserved_option(request)):
+        raise ValueError(f"logprob_arrays cannot be combined with {conflict}")
+    if params.last_token is None:
+        if params.candidate_ids is not None:
+            raise ValueError("_ext_candidate_ids needs _ext_last_token")
+        return
+
+    scored = len(request.input_ids or ()) - request.logprob_start_len
+    plain = request.session_params is None and request.mm_inputs is None
+    if request.sampling_params.max_new_tokens != 0 or request.logprob_start_len < 0 or scored < 1 or not plain:
+        raise ValueError("_ext_last_token needs a plain prompt to score, and max_new_tokens of 0")
+    if params.last_token >= vocab_size:
+        raise ValueError(f"_ext_last_token is outside the vocabulary, 0 to {vocab_size - 1}")
+    if params.candidate_ids is not None:
+        check_ids(params.candidate_ids, vocab_size, "_ext_candidate_ids")
+        if not params.candidate_ids.size or params.candidate_ids.size % scored:
+            raise ValueError(f"_ext_candidate_ids must hold equally many ids for {scored} tokens")
+
+
+def unserved_option(request: TokenizedGenerateReqInput) -> str | None:
+    """The option, if any, under which SGLang reads logprobs at other positions than ours."""
+    if (request.sampling_params.beam_width or 1) > 1:
+        return "beam_width"
+    for name in "multi_item_delimiter_indices", "token_indices_to_pool":
+        if getattr(request, name) is not None:
+            return name
+    return None

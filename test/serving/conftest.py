@@ -1,0 +1,7 @@
+import pytest
+from harness import tiny_llama
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return tiny_llama(tmp_path_factory.mktemp("tiny"))

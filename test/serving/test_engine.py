@@ -1,0 +1,71 @@
+"""The Python Engine, on a model with a softcap."""
+
+import asyncio
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from harness import GPU, check_arrays, child_env, generation, logits, random_ids, tiny_llama
+
+from sglang_ext import async_score, score
+
+pytestmark = pytest.mark.skipif(GPU, reason="test_gpu.py has the GPU's cases")
+CAP, IDS = 9.0, random_ids(20, 0)
+ITEMS = [{"context": IDS[:8], "continuation": IDS[8:]}]
+
+
+def capped(model, ids):
+    return (CAP * torch.tanh(logits(model, ids) / CAP)).log_softmax(1).numpy()
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [tiny_llama(tmp_path_factory.mktemp("capped"), seed, final_logit_softcapping=CAP) for seed in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def engine(models):
+    with mock.patch.dict(os.environ, child_env(), clear=True):
+        import sglang
+
+        engine = sglang.Engine(model_path=models[0], skip_tokenizer_init=True, incremental_streaming_output=True)
+    yield engine
+    engine.shutdown()
+
+
+def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
+    [direct] = score(engine, ITEMS, top_k=4, return_entropy=True)
+    [awaited] = engine.loop.run_until_complete(async_score(engine.tokenizer_manager, ITEMS, top_k=4))
+    for result in direct, awaited:
+        check_arrays(vars(result), capped(models[0], IDS)[7:-1], IDS[8:], 4)
+        assert isinstance(result.top_ids, np.ndarray)
+    with pytest.raises(ValueError, match=r"items\[0\].continuation"):
+        score(engine, [{"continuation": []}])
+
+
+def test_a_slow_reader_of_a_stream_loses_nothing(engine, models):
+    async def read():
+        request = generation(IDS, 30, custom={"logprob_arrays": True}, stream=True)
+        chunks = []
+        async for chunk in await engine.async_generate(**request):
+            chunks.append(chunk["meta_info"]["logprob_arrays"]["output"])
+            await asyncio.sleep(0.1)
+        return chunks
+
+    chunks = engine.loop.run_until_complete(read())
+    joined = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+    assert len(chunks) < len(ids := joined["token_ids"].tolist()) == 30
+    check_arrays(joined, capped(models[0], IDS + ids)[19:-1], ids)
+
+
+def test_new_weights_give_new_values(engine, models):
+    from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
+
+    [before] = score(engine, ITEMS)
+    update = UpdateWeightFromDiskReqInput(model_path=models[1], weight_version="second")
+    assert engine.loop.run_until_complete(engine.tokenizer_manager.update_weights_from_disk(update))[0]
+    [after] = score(engine, ITEMS)
+    check_arrays(vars(after), capped(models[1], IDS)[7:-1], IDS[8:])
+    assert after.weight_version == "second" != before.weight_version

@@ -1,0 +1,65 @@
+"""Chunked prefill and forced retraction: each request keeps its own values."""
+
+import json
+
+import pytest
+from harness import (
+    GPT2, RETRACT, arrays_of, check_arrays, check_mixed, close, random_ids, reference, serve,
+)
+
+from sglang_ext import score, wire
+
+V = 50257
+
+
+@pytest.fixture(scope="module")
+def server():
+    flags = "--chunked-prefill-size 16 --enable-mixed-chunk --incremental-streaming-output"
+    with serve(GPT2, flags, RETRACT, api_key="key") as server:
+        yield server
+
+
+def test_chunk_boundaries(server):
+    for length in 15, 16, 17, 18, 33:
+        ids = random_ids(length, length, V)
+        for cut in (cut for cut in (1, 15, 16) if cut < length):
+            server.flush()
+            each = [[token, 0] for token in ids[cut:]]
+            item = {"context": ids[:cut], "continuation": ids[cut:], "candidate_ids": each}
+            [result] = server.post("/v1/logprobs", items=[item], top_k=2)["results"]
+            check_arrays(result, reference(GPT2, ids[:cut], ids[cut:]), ids[cut:], 2, each)
+
+
+def test_many_requests_under_retraction(server):
+    metas = check_mixed(server, GPT2, count=32, new=32, vocab=V)
+    assert sum(meta["num_retractions"] for meta in metas) > 0
+
+
+def test_a_retracted_request_does_not_shift_its_neighbour(server):
+    retractions = 0
+    for padding in range(12):
+        server.generate([1], new=1 + padding % 3)  # moves the phase of the retraction interval
+        replies = server.generate([[10, 11, 12, 13, 14], [20, 21, 22]], new=4, logprob_start_len=0)
+        close(arrays_of(replies[1], "input")["logprobs"], [-6.970, -10.443])
+        retractions += sum(reply["meta_info"]["num_retractions"] for reply in replies)
+    assert retractions > 0
+
+
+@pytest.mark.parametrize("form", [False, True, "base64"])
+def test_an_incremental_stream(server, form):
+    prompt = [10, 11, 12]
+    stream = server.generate(prompt, new=9, top_logprobs_num=2, custom={"logprob_arrays": form}, stream=True)
+    chunks = [json.loads(event) for event in stream.split("data: ")[1:-1]]
+    parts = [wire.decode_arrays(arrays_of(chunk, "output")) for chunk in chunks]
+    assert len(chunks) > 1
+    assert [list(part["token_ids"]) for part in parts] == [chunk["output_ids"] for chunk in chunks]
+    joined = {name: [row for part in parts for row in part[name]] for name in parts[0]}
+    assert len(ids := joined["token_ids"]) == 9
+    check_arrays(joined, reference(GPT2, prompt, ids), ids, 2)
+
+
+def test_the_route_wants_the_api_key(server):
+    items = [{"continuation": "a"}]
+    with pytest.raises(PermissionError):
+        score(server.url, items)
+    assert score(server.url, items, api_key="key")[0].token_ids.tolist() == [64]

@@ -1,0 +1,143 @@
+"""Output logprobs under speculation. On a GPU these run with overlap scheduling and CUDA graphs."""
+
+import itertools
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from harness import (
+    GPU, RETRACT, SMOL, TINY_VOCAB, arrays_of, check_arrays, check_mixed, check_reply, close, load,
+    logits, random_ids, reference, serve, tiny_llama,
+)
+from safetensors.torch import save_file
+from scipy.stats import chisquare
+
+CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
+TINY = "--skip-tokenizer-init --random-seed 0"
+REPEATS = [5, 6, 7, 5, 6, 7, 5, 6]
+
+
+def tally(metas):
+    """How many drafts were accepted, and how many rejected."""
+    accepted, proposed = (sum(m.get(f"spec_num_{kind}_drafts", 0) for m in metas) for kind in ("correct", "proposed"))
+    return accepted, proposed - accepted
+
+
+def check_rescoring(server, prompt, reply, temperature):
+    output, arrays = reply["output_ids"], arrays_of(reply, "output")
+    assert arrays["token_ids"] == output
+    rescored = server.score(prompt, output, temperature=temperature or 1, top_k=3)
+    close(arrays["logprobs"], rescored["logprobs"])
+    close(arrays["top_logprobs"], rescored["top_logprobs"])
+
+
+class TestTinyModel:
+    @pytest.fixture(
+        scope="class",
+        params=["ngram", "chain", pytest.param("tree", marks=pytest.mark.skipif(not GPU, reason="needs a GPU"))],
+    )
+    def server(self, request, tiny):
+        """A model that drafts for itself is rejected too: the draft lacks the first token."""
+        standalone = f"STANDALONE --speculative-draft-model-path {tiny}"
+        algorithm = {
+            "ngram": "NGRAM --speculative-num-draft-tokens 6",
+            "chain": f"{standalone} {CHAIN}",
+            "tree": f"{standalone} {TREE}",
+        }[request.param]
+        with serve(tiny, f"{TINY} --speculative-algorithm {algorithm}", RETRACT) as server:
+            yield server
+
+    @pytest.mark.parametrize("temperature", [0, 0.7])
+    @pytest.mark.parametrize("custom", [None, {"logprob_arrays": True}])
+    def test_logprobs_match_rescoring(self, server, temperature, custom):
+        sampling, metas = {"temperature": temperature}, []
+        for _ in range(3):  # NGRAM learns from earlier replies
+            for reply in server.generate([REPEATS] * 3, new=32, sampling=sampling, custom=custom, top_logprobs_num=3):
+                assert len(reply["output_ids"]) == 32
+                check_rescoring(server, REPEATS, reply, temperature)
+                metas.append(reply["meta_info"])
+        assert min(tally(metas)) > 0
+
+    def test_a_stop_inside_an_accepted_run(self, server):
+        prompt = random_ids(12, 5)
+        whole = [server.generate(prompt, new=16)["output_ids"] for _ in range(2)][-1]
+        cut_runs = 0
+        for stop in whole[2:10]:
+            sampling = {"stop_token_ids": [stop], "ignore_eos": False}
+            reply = server.generate(prompt, new=16, sampling=sampling, top_logprobs_num=3)
+            check_rescoring(server, prompt, reply, 0)
+            meta = reply["meta_info"]
+            verified = 1 + meta.get("spec_verify_ct", 0) + meta.get("spec_num_correct_drafts", 0)
+            cut_runs += verified > len(reply["output_ids"]) and reply["output_ids"][-1] == stop
+        assert cut_runs > 0
+
+    def test_only_some_requests_ask_under_retraction(self, server, tiny):
+        metas = [meta for _ in range(2) for meta in check_mixed(server, tiny, count=14, new=24)]
+        assert sum(meta["num_retractions"] for meta in metas) > 0
+        assert min(tally(metas)) > 0
+
+    def test_an_item_may_fill_the_window(self, server, tiny):
+        ids = random_ids(513, 6)
+        check_arrays(server.score(ids[:1], ids[1:]), reference(tiny, ids[:1], ids[1:]), ids[1:])
+
+    @pytest.mark.skipif(GPU, reason="the GPU's verifier is SGLang's own")
+    def test_sampled_tokens_follow_the_target(self, server, tiny):
+        """All 27 ways to draw three tokens from a top 3."""
+        expected = {(): 1.0}
+        for _ in range(3):
+            expected = {
+                (*path, token): mass * share
+                for path, mass in expected.items()
+                for top in [(logits(tiny, [*REPEATS, *path])[-1] / 3).topk(3)]
+                for token, share in zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True)
+            }
+        sampling = {"temperature": 3, "top_k": 3}
+        calls = [server.generate([REPEATS] * 40, new=3, sampling=sampling, return_logprob=False) for _ in range(20)]
+        replies = list(itertools.chain(*calls))
+        counts = Counter(tuple(reply["output_ids"]) for reply in replies)
+        assert counts.keys() <= expected.keys()
+        observed = [counts[path] for path in expected]
+        assert chisquare(observed, len(replies) * np.array(list(expected.values()))).pvalue > 1e-3
+        assert min(tally([reply["meta_info"] for reply in replies])) > 0
+
+
+def random_eagle3(folder, target):
+    """An untrained draft for a target of `tiny_llama`'s width."""
+    config = load(target).config.to_dict() | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "num_hidden_layers": 1,
+        "draft_vocab_size": TINY_VOCAB,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = {"fc": (256, 768), "lm_head": (TINY_VOCAB, 256), "midlayer.self_attn.o_proj": (256, 256)}
+    shapes |= {f"midlayer.self_attn.{name}_proj": (rows, 512) for name, rows in zip("qkv", (256, 128, 128), strict=True)}
+    shapes |= {f"midlayer.mlp.{name}_proj": (256, 256) for name in ("gate", "up", "down")}
+    torch.manual_seed(0)
+    save_file({f"{name}.weight": torch.randn(shape) / 20 for name, shape in shapes.items()}, folder / "model.safetensors")
+    return folder
+
+
+def test_eagle3_gets_its_hidden_states_beside_prompt_logprobs(tmp_path):
+    target = tiny_llama(tmp_path / "target", num_hidden_layers=8)
+    draft = f"--speculative-draft-model-path {random_eagle3(tmp_path, target)}"
+    with serve(target, f"{TINY} --speculative-algorithm EAGLE3 {draft} {CHAIN}") as server:
+        request = {"input_ids": random_ids(20, 0), "new": 8, "logprob_start_len": 0, "top_logprobs_num": 3}
+        reply = server.generate(**request)
+    check_reply(target, request, reply)
+    assert tally([reply["meta_info"]])[1] > 0
+
+
+@pytest.mark.skipif(GPU, reason="the tiny model covers the GPU")
+def test_a_small_trained_model_drafts_for_a_larger_one():
+    target, prompt = "HuggingFaceTB/SmolLM2-360M-Instruct", [6403, 1980, 253, 655, 28, 665, 436]
+    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {SMOL} --max-total-tokens 2048"
+    with serve(target, flags) as server:
+        for temperature in 0, 0.7:
+            request = {"input_ids": prompt, "new": 32, "top_logprobs_num": 3, "sampling": {"temperature": temperature}}
+            reply = server.generate(**request)
+            check_rescoring(server, prompt, reply, temperature)
+            check_reply(target, request, reply)
+            assert min(tally([reply["meta_info"]])) > 0

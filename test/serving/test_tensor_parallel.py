@@ -1,0 +1,30 @@
+"""Two ranks, a padded vocabulary and no tokenizer."""
+
+import pytest
+import torch
+from harness import RETRACT, TINY_VOCAB, check_arrays, check_mixed, random_ids, reference, serve
+
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serve(tiny, "--tp-size 2 --skip-tokenizer-init --chunked-prefill-size 16", RETRACT) as server:
+        yield server
+
+
+@pytest.mark.parametrize("k", [0, 7, TINY_VOCAB])
+def test_shards_agree_with_transformers(server, tiny, k):
+    ids, candidates = [*random_ids(40, k), TINY_VOCAB - 1, 511, 512], [0, 511, 512, TINY_VOCAB - 1]
+    result = server.score([], ids, top_k=k, candidate_ids=candidates, return_entropy=True, return_ranks=True)
+    check_arrays(result, reference(tiny, [1], ids), ids, k, candidates)
+
+
+def test_many_requests_under_retraction(server, tiny):
+    metas = check_mixed(server, tiny, count=32, new=32)
+    assert sum(meta["num_retractions"] for meta in metas) > 0
+
+
+def test_what_needs_a_tokenizer_or_a_larger_vocabulary_is_refused(server):
+    assert "no tokenizer" in server.refusal("/v1/logprobs", items=[{"continuation": "a"}])
+    assert "top_k" in server.refusal("/v1/logprobs", items=[{"continuation": [1]}], top_k=1024)
