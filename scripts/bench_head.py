@@ -107,9 +107,14 @@ def full_chunk(targets: Targets, width: int, vocab: int, skewed: bool, rounds: i
         name = f"{width} x {vocab}", "skewed" if skewed else "Gaussian", k
         ours, stock = partial(fused_logprobs, *inputs, k), sglang_path(inputs, k)
         error, scratch = largest_error(inputs, k), scratch_mib(ours)
-        rivals = interleaved_ms({"stock": stock, "compiled": partial(compiled, *inputs, k)}, 3)
-        variants = {"floor": lambda: hidden @ weight.T, "ours": ours, "extras": partial(ours, **EXTRAS)}
-        ms = interleaved_ms(variants, rounds, calls=4)
+        rivals = interleaved_ms({"stock": stock, "compiled": partial(compiled, *inputs, k)}, 2)
+        variants = {
+            "floor": lambda: hidden @ weight.T,
+            "ours": ours,
+            "extras": partial(ours, **EXTRAS),
+        }
+        # A sample of about 0.1 s runs at the clock that the card's power limit lets it keep.
+        ms = interleaved_ms(variants, rounds, calls=32 * 1024 // width)
         ratio, extras = ms["ours"] / ms["floor"], ms["extras"] / ms["ours"]
         row(
             *name, ms["floor"], ms["ours"], ratio, extras, rivals["stock"], rivals["compiled"],
@@ -128,7 +133,10 @@ def other_row_counts(targets: Targets, width: int, vocab: int) -> None:
         few: list[float] = []
         for rows in 16, 256:
             inputs = hidden[:rows], weight, ids[:rows]
-            variants = {"ours": partial(fused_logprobs, *inputs, k), "stock": sglang_path(inputs, k)}
+            variants = {
+                "ours": partial(fused_logprobs, *inputs, k),
+                "stock": sglang_path(inputs, k),
+            }
             ms = interleaved_ms(variants, rounds=41)
             few += ms["ours"], ms["stock"]
             targets.at_most(f"{name} time / SGLang, {rows} rows", ms["ours"] / ms["stock"], 1)
@@ -145,7 +153,7 @@ def other_row_counts(targets: Targets, width: int, vocab: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     torch.manual_seed(0)
     targets = Targets()

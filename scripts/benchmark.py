@@ -13,13 +13,13 @@ Name = TypeVar("Name")
 def interleaved_ms(
     variants: Mapping[Name, Callable[[], object]], rounds: int, calls: int = 1
 ) -> dict[Name, float]:
-    """Median milliseconds per call. Variants take turns, since a GPU's clock drifts with heat.
+    """Median milliseconds per call. Variants take turns, in alternating order, since clocks drift.
 
     A sample is `calls` calls in a row, up to the end of their work on the device.
     """
     samples: dict[Name, list[float]] = {name: [] for name in variants}
-    for _ in range(rounds + 1):
-        for name, run in variants.items():
+    for turn in range(rounds + 1):
+        for name, run in list(variants.items())[:: -1 if turn % 2 else 1]:
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(calls):

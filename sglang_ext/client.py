@@ -44,7 +44,9 @@ def score(
     """
     if isinstance(engine_or_url, str):
         with _http_errors(engine_or_url):
-            return _read(httpx.post(**_post(engine_or_url, items, options, api_key), timeout=timeout))
+            return _read(
+                httpx.post(**_post(engine_or_url, items, options, api_key), timeout=timeout)
+            )
     loop = getattr(engine_or_url, "loop", None)
     if loop is None or loop.is_running():
         raise TypeError(

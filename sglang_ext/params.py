@@ -40,7 +40,9 @@ def pack_ids(ids: np.ndarray) -> str:
 
 
 class StrictModel(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        frozen=True, strict=True, extra="forbid", arbitrary_types_allowed=True
+    )
 
 
 class Params(StrictModel):
@@ -62,7 +64,9 @@ class Params(StrictModel):
 
 
 DEFAULTS = Params()
-PUBLIC_KEYS = RESERVED_KEYS | {name for name, field in Params.model_fields.items() if not field.alias}
+PUBLIC_KEYS = RESERVED_KEYS | {
+    name for name, field in Params.model_fields.items() if not field.alias
+}
 
 
 def is_ours(key: object) -> bool:
@@ -72,7 +76,9 @@ def is_ours(key: object) -> bool:
 def parse(custom_params: Mapping[str, Any] | None) -> Params:
     """Our keys, checked. A null stands for the default."""
     ours = {
-        key: value for key, value in (custom_params or {}).items() if is_ours(key) and value is not None
+        key: value
+        for key, value in (custom_params or {}).items()
+        if is_ours(key) and value is not None
     }
     for key in sorted(RESERVED_KEYS & ours.keys()):
         if ours.pop(key) != _RESERVED_BUT_OFF.get(key):

@@ -36,4 +36,6 @@ def encode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: decode(value) if isinstance(value, dict) else value for name, value in fields.items()}
+    return {
+        name: decode(value) if isinstance(value, dict) else value for name, value in fields.items()
+    }

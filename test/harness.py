@@ -26,13 +26,18 @@ TOLERANCE = 0.3 if GPU else 1e-3
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_VOCAB = 1003
+STOCK = {"SGLANG_EXT_DISABLE": "1"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1"}
 
 
 def child_env(**extra):
     """For an SGLang process. It starts sooner without the models that no test uses."""
     models = Path(find_spec("sglang").origin).parent / "srt" / "models"
-    unused = {m.name for m in pkgutil.iter_modules([str(models)])} - {"gpt2", "llama", "llama_eagle3"}
+    unused = {m.name for m in pkgutil.iter_modules([str(models)])} - {
+        "gpt2",
+        "llama",
+        "llama_eagle3",
+    }
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return env | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)} | extra
 
@@ -45,7 +50,11 @@ class Server:
     def post(self, path, **body):
         response = self.http.post(path, json=body)
         assert response.status_code == 200, response.text
-        return response.json() if response.headers["content-type"] == "application/json" else response.text
+        return (
+            response.json()
+            if response.headers.get("content-type") == "application/json"
+            else response.text
+        )
 
     def refusal(self, path, **body):
         """The message of a 400."""
@@ -71,7 +80,11 @@ class Server:
 def generation(input_ids, new=0, sampling=None, custom=None, **fields):
     """A `/generate` body: greedy and with logprobs, unless it says otherwise."""
     params = {"max_new_tokens": new, "temperature": 0, "ignore_eos": True, "custom_params": custom}
-    return {"input_ids": input_ids, "sampling_params": params | (sampling or {}), "return_logprob": True} | fields
+    return {
+        "input_ids": input_ids,
+        "sampling_params": params | (sampling or {}),
+        "return_logprob": True,
+    } | fields
 
 
 @contextlib.contextmanager
@@ -80,8 +93,18 @@ def serve(model, flags="", env=None, api_key=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    flags += f" {os.environ.get('TEST_SERVER_FLAGS', '')}" + (f" --api-key {api_key}" if api_key else "")
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model), "--port", str(port)]
+    flags += f" {os.environ.get('TEST_SERVER_FLAGS', '')}" + (
+        f" --api-key {api_key}" if api_key else ""
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "sglang.launch_server",
+        "--model-path",
+        str(model),
+        "--port",
+        str(port),
+    ]
     with tempfile.NamedTemporaryFile("r", suffix=".log", errors="replace") as log:
         process = subprocess.Popen(
             command + shlex.split(flags), env=child_env(**env or {}), stdout=log, stderr=log,
@@ -170,7 +193,9 @@ def arrays_of(reply, side):
     if "logprob_arrays" in meta:
         return meta["logprob_arrays"]["prompt" if side == "input" else "output"]
     skip = int(side == "input")
-    tokens, top, chosen = (meta.get(f"{side}_{kind}_logprobs", [])[skip:] for kind in ("token", "top", "token_ids"))
+    tokens, top, chosen = (
+        meta.get(f"{side}_{kind}_logprobs", [])[skip:] for kind in ("token", "top", "token_ids")
+    )
     return {
         "token_ids": [entry[1] for entry in tokens],
         "logprobs": [entry[0] for entry in tokens],
@@ -178,6 +203,12 @@ def arrays_of(reply, side):
         "top_logprobs": [[entry[0] for entry in row] for row in top],
         "candidate_logprobs": [[entry[0] for entry in row] for row in chosen],
     }
+
+
+def logprob_fields(reply):
+    if isinstance(reply, list):
+        return [logprob_fields(part) for part in reply]
+    return {key: value for key, value in reply["meta_info"].items() if "logprob" in key}
 
 
 def check_reply(model, request, reply):
@@ -190,11 +221,18 @@ def check_reply(model, request, reply):
     if (start := request.get("logprob_start_len", -1)) >= 0:
         heat = (request.get("custom") or {}).get("prompt_temperature", 1)
         scored = prompt[start + 1 :]
-        check_arrays(arrays_of(reply, "input"), reference(model, prompt[: start + 1], scored, heat), scored, *shape)
+        check_arrays(
+            arrays_of(reply, "input"),
+            reference(model, prompt[: start + 1], scored, heat),
+            scored,
+            *shape,
+        )
     if output:
         sampling = request.get("sampling", {})
         heat = 1 if sampling.get("top_k") == 1 else sampling.get("temperature") or 1
-        check_arrays(arrays_of(reply, "output"), reference(model, prompt, output, heat), output, *shape)
+        check_arrays(
+            arrays_of(reply, "output"), reference(model, prompt, output, heat), output, *shape
+        )
 
 
 def random_ids(length, seed, vocab=TINY_VOCAB):

@@ -30,7 +30,9 @@ def read(lines: Iterable[str], name: str) -> Iterator[Line]:
             fields = orjson.loads(text) if is_json else {"text": text}
             yield Line(number, fields, _item(fields))
         except orjson.JSONDecodeError as error:
-            raise ValueError(f"line {number}: not JSON, at column {error.colno}: {error.msg}") from None
+            raise ValueError(
+                f"line {number}: not JSON, at column {error.colno}: {error.msg}"
+            ) from None
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
 

@@ -26,12 +26,34 @@ _FIRST_CALL, _LARGEST_CALL, _CALL_BYTES = 8, 512, 1 << 20
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("score", help="score a file of items", description=__doc__)
-    parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="JSON Lines, or plain text with an item on each line (default: standard input)")
+    parser.add_argument(
+        "file",
+        nargs="?",
+        default="-",
+        metavar="FILE",
+        help="JSON Lines, or plain text with an item on each line (default: standard input)",
+    )
     target = parser.add_mutually_exclusive_group()
-    target.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help="a model to load (default: %(default)s)")
+    target.add_argument(
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="NAME",
+        help="a model to load (default: %(default)s)",
+    )
     target.add_argument("--url", help="a running server")
-    parser.add_argument("--api-key", default=os.environ.get("SGLANG_API_KEY"), metavar="KEY", help="the server's key (default: $SGLANG_API_KEY)")
-    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="also give the K likeliest tokens at each position")
+    parser.add_argument(
+        "--api-key",
+        default=os.environ.get("SGLANG_API_KEY"),
+        metavar="KEY",
+        help="the server's key (default: $SGLANG_API_KEY)",
+    )
+    parser.add_argument(
+        "--top-k",
+        type=int,
+        default=0,
+        metavar="K",
+        help="also give the K likeliest tokens at each position",
+    )
     parser.add_argument("--output", metavar="OUT", help="where to write (default: standard output)")
     parser.set_defaults(run=run)
 
@@ -63,8 +85,14 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--top-k must be between 0 and {MAX_TOP_K}")
     piped, totals = args.file == "-", Totals()
     with ExitStack() as stack:
-        source = stack.enter_context(open(0 if piped else args.file, encoding="utf-8-sig", closefd=not piped))
-        if args.output and os.path.exists(args.output) and os.path.samestat(os.fstat(source.fileno()), os.stat(args.output)):
+        source = stack.enter_context(
+            open(0 if piped else args.file, encoding="utf-8-sig", closefd=not piped)
+        )
+        if (
+            args.output
+            and os.path.exists(args.output)
+            and os.path.samestat(os.fstat(source.fileno()), os.stat(args.output))
+        ):
             raise ValueError("--output would overwrite the input")
         count = None
         if source.seekable():  # a bad line then shows before the model loads
@@ -105,7 +133,9 @@ def _score(target: Any, call: list[lines.Line], args: argparse.Namespace) -> lis
     try:
         return score(target, [line.item for line in call], top_k=args.top_k, api_key=args.api_key)
     except ValueError as error:
-        named = re.sub(r"^items\[(\d+)\](\.|: )", lambda m: f"line {call[int(m[1])].number}: ", str(error))
+        named = re.sub(
+            r"^items\[(\d+)\](\.|: )", lambda m: f"line {call[int(m[1])].number}: ", str(error)
+        )
         raise ValueError(named) from None
 
 

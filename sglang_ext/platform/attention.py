@@ -26,7 +26,9 @@ def forward_extend(
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache)
     pool, tree = backend.token_to_kv_pool, forward_batch.spec_info
     if save_kv_cache:
-        pool.set_kv_buffer(layer, KVWriteLoc(forward_batch.out_cache_loc, backend.swa_out_cache_loc), k, v)
+        pool.set_kv_buffer(
+            layer, KVWriteLoc(forward_batch.out_cache_loc, backend.swa_out_cache_loc), k, v
+        )
     keys, values = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
     nodes, window = tree.draft_token_num, layer.sliding_window_size
     queries = q.reshape(-1, nodes, layer.tp_q_head_num, layer.qk_head_dim).transpose(1, 2)
@@ -56,7 +58,14 @@ class _DraftStep(TorchNativeAttnBackend):
         self.drafted = drafted
 
     def forward_decode(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, forward_batch: Any, *args: Any, **kwargs: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Any,
+        forward_batch: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
         longer = copy.copy(forward_batch)
         longer.seq_lens = forward_batch.seq_lens + self.drafted

@@ -85,6 +85,8 @@ def _check_speculation(args: Any) -> None:
     if args.speculative_num_draft_tokens is None:
         args.speculative_num_draft_tokens = args.speculative_num_steps + 1
     if args.speculative_eagle_topk != 1:
-        raise ValueError("On a plain CPU, a draft model drafts a chain: --speculative-eagle-topk 1.")
+        raise ValueError(
+            "On a plain CPU, a draft model drafts a chain: --speculative-eagle-topk 1."
+        )
     if args.speculative_use_rejection_sampling:
         raise ValueError("--speculative-use-rejection-sampling needs a GPU.")

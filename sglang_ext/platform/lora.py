@@ -26,7 +26,12 @@ def without_pinning(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 def prepare_batch(
-    original: Callable[..., Any], backend: Any, forward_batch: Any, weight_indices: list[int], *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    backend: Any,
+    forward_batch: Any,
+    weight_indices: list[int],
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     without_pinning(original, backend, forward_batch, weight_indices, *args, **kwargs)
 
@@ -46,7 +51,11 @@ def prepare_batch(
 
 
 def route(
-    original: Callable[..., Any], backend: Any, *args: Any, pruned_batch_info: Any = None, **kwargs: Any
+    original: Callable[..., Any],
+    backend: Any,
+    *args: Any,
+    pruned_batch_info: Any = None,
+    **kwargs: Any,
 ) -> Any:
     whole = backend.batch_info
     backend.batch_info = pruned_batch_info or whole

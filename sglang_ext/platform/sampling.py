@@ -19,7 +19,9 @@ def keep_top_k(probs: Tensor, top_ks: Tensor) -> Tensor:
 def keep_top_p(probs: Tensor, top_ps: Tensor) -> Tensor:
     """Renormalise each row over the fewest tokens whose probability reaches its p."""
     ranked, order = probs.sort(descending=True, stable=True)
-    return _keep(ranked, order, (ranked.cumsum(1) - ranked < top_ps[:, None]) | (top_ps[:, None] >= 1))
+    return _keep(
+        ranked, order, (ranked.cumsum(1) - ranked < top_ps[:, None]) | (top_ps[:, None] >= 1)
+    )
 
 
 def _keep(ranked: Tensor, order: Tensor, kept: Tensor) -> Tensor:
@@ -27,7 +29,9 @@ def _keep(ranked: Tensor, order: Tensor, kept: Tensor) -> Tensor:
     return torch.empty_like(ranked).scatter_(1, order, ranked / ranked.sum(1, keepdim=True))
 
 
-def hash_positions(original: object, seed: Tensor, positions: Tensor, col_indices: Tensor) -> Tensor:
+def hash_positions(
+    original: object, seed: Tensor, positions: Tensor, col_indices: Tensor
+) -> Tensor:
     """Uniform 32-bit words [rows, columns], which depend on a row's seed and position alone."""
     width = int(col_indices.max()) + 1
     keys = torch.stack([seed.long(), positions.long()], 1).numpy().view(np.uint64)

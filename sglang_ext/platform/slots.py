@@ -9,19 +9,36 @@ def _windows(requests: Tensor, table: Tensor, starts: Tensor, width: int) -> Ten
 
 
 def for_verify(
-    req_pool_indices: Tensor, req_to_token: Tensor, start_offset: Tensor, draft_token_num: int, **_: object
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    draft_token_num: int,
+    **_: object,
 ) -> Tensor:
     return _windows(req_pool_indices, req_to_token, start_offset, draft_token_num)
 
 
 def for_draft(
-    original: object, requests: Tensor, table: Tensor, lengths: Tensor, out: Tensor, topk: int, steps: int, **_: object
+    original: object,
+    requests: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    out: Tensor,
+    topk: int,
+    steps: int,
+    **_: object,
 ) -> None:
     out.copy_(_windows(requests, table, lengths, topk * steps))
 
 
 def assign(
-    original: object, requests: Tensor, table: Tensor, starts: Tensor, stops: Tensor, slots: Tensor, batch_size: int
+    original: object,
+    requests: Tensor,
+    table: Tensor,
+    starts: Tensor,
+    stops: Tensor,
+    slots: Tensor,
+    batch_size: int,
 ) -> None:
     """Write newly allocated `slots` into each request's row, from its start to its stop."""
     counts = (stops - starts)[:batch_size]

@@ -93,7 +93,10 @@ def verify_sampled(
     drawn = torch.searchsorted(running, uniform_samples[..., None] * running[..., -1:], right=True)
     verify_greedy(
         None,
-        **{name: call[name] for name in ("predicts", "accept_index", "accept_token_num", "candidates")},
+        **{
+            name: call[name]
+            for name in ("predicts", "accept_index", "accept_token_num", "candidates")
+        },
         retrieve_index=retrive_index,
         retrieve_next_token=call["retrive_next_token"],
         retrieve_next_sibling=call["retrive_next_sibling"],

@@ -34,7 +34,9 @@ def inputs(rows, width, vocab, seed=0, levels=None, dtype=torch.float16):
     def draw(count):
         if levels is None:
             return torch.randn(count, width, generator=generator, device=DEVICE) * 2 / width**0.25
-        grid = torch.randint(-levels, levels + 1, (count, width), generator=generator, device=DEVICE)
+        grid = torch.randint(
+            -levels, levels + 1, (count, width), generator=generator, device=DEVICE
+        )
         return grid / levels
 
     targets = torch.randint(vocab, (rows,), generator=generator, device=DEVICE)
@@ -75,7 +77,14 @@ def check(out, expected, targets, exact):
 
 @pytest.mark.parametrize(
     ("rows", "width", "vocab", "k"),
-    [(16, 64, 1024, 0), (16, 64, 1024, 5), (131, 72, 777, 0), (9, 72, 4500, 3), (3, 13, 5, 5), (2, 64, 2100, 200)],
+    [
+        (16, 64, 1024, 0),
+        (16, 64, 1024, 5),
+        (131, 72, 777, 0),
+        (9, 72, 4500, 3),
+        (3, 13, 5, 5),
+        (2, 64, 2100, 200),
+    ],
 )
 def test_round_and_awkward_shapes(backend, rows, width, vocab, k):
     hidden, weight, targets = inputs(rows, width, vocab)

@@ -33,7 +33,9 @@ def check_accepted(requests, spare, dtype=torch.int32):
     starts = [0, *itertools.accumulate(length for length, _ in requests)]
     kept = [range(s, s + n - r) for s, (n, r) in zip(starts, requests, strict=False)]
     capacity = max(0, sum(map(len, kept)) + spare)
-    cu, indices = accepted_rows(ints(starts, dtype), ints([r for _, r in requests], dtype), capacity)
+    cu, indices = accepted_rows(
+        ints(starts, dtype), ints([r for _, r in requests], dtype), capacity
+    )
     assert cu.tolist() == [0, *itertools.accumulate(map(len, kept))]
     assert indices.tolist() == [*itertools.chain(*kept), *[-1] * capacity][:capacity]
 
@@ -95,8 +97,15 @@ def test_records_of_accepted_rows(backend, k, width):
     entropy = torch.special.entr(expected.exp()).sum(1, keepdim=True)
     integers = [0, 2, 4, *range(5 + k, 5 + 2 * k)]
     floats = [word for word in range(records.shape[1]) if word not in integers]
-    assert torch.equal(records[:, integers].long(), torch.cat([token, order[:, :1], ranks, order[:, :k]], 1))
-    values = expected.gather(1, token), entropy, best[:, :k], expected.gather(1, candidates[request])
+    assert torch.equal(
+        records[:, integers].long(), torch.cat([token, order[:, :1], ranks, order[:, :k]], 1)
+    )
+    values = (
+        expected.gather(1, token),
+        entropy,
+        best[:, :k],
+        expected.gather(1, candidates[request]),
+    )
     found = records[:, floats].view(torch.float32).double()
     torch.testing.assert_close(found, torch.cat(values, 1), atol=1e-4, rtol=0)
 

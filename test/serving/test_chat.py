@@ -39,9 +39,13 @@ def test_a_chat_context(server, tokenizer, prompt):
     assert reply["usage"]["prompt_tokens"] == chat["usage"]["prompt_tokens"] + len(ids)
 
 
-@pytest.mark.parametrize("keys", [{"logprob_arrays": True}, {"custom_params": {"logprob_arrays": True}}])
+@pytest.mark.parametrize(
+    "keys", [{"logprob_arrays": True}, {"custom_params": {"logprob_arrays": True}}]
+)
 def test_arrays_on_the_chat_route(server, prompt, keys):
-    [choice] = server.post("/v1/chat/completions", **CHAT, **keys, top_logprobs=2, return_meta_info=True)["choices"]
+    [choice] = server.post(
+        "/v1/chat/completions", **CHAT, **keys, top_logprobs=2, return_meta_info=True
+    )["choices"]
     arrays = choice["meta_info"]["logprob_arrays"]["output"]
     check_arrays(arrays, reference(SMOL, prompt, arrays["token_ids"]), arrays["token_ids"], 2)
     close([entry["logprob"] for entry in choice["logprobs"]["content"]], arrays["logprobs"])
@@ -51,5 +55,7 @@ def test_keys_that_a_route_cannot_honour_are_refused(server):
     chat, text = "/v1/chat/completions", {"model": "smol", "prompt": "a", "logprobs": 1}
     assert "meta_info" in server.refusal(chat, **CHAT, logprob_arrays=True)
     assert "meta_info" in server.refusal("/v1/completions", **text, logprob_arrays=True)
-    assert "another in custom_params" in server.refusal(chat, **CHAT, logprob_arrays=True, custom_params={"logprob_arrays": "base64"})
+    assert "another in custom_params" in server.refusal(
+        chat, **CHAT, logprob_arrays=True, custom_params={"logprob_arrays": "base64"}
+    )
     assert "guidance_scale" in server.refusal(chat, **CHAT, guidance_scale=2)

@@ -22,7 +22,10 @@ def capped(model, ids):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return [tiny_llama(tmp_path_factory.mktemp("capped"), seed, final_logit_softcapping=CAP) for seed in (1, 2)]
+    return [
+        tiny_llama(tmp_path_factory.mktemp("capped"), seed, final_logit_softcapping=CAP)
+        for seed in (1, 2)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +33,18 @@ def engine(models):
     with mock.patch.dict(os.environ, child_env(), clear=True):
         import sglang
 
-        engine = sglang.Engine(model_path=models[0], skip_tokenizer_init=True, incremental_streaming_output=True)
+        engine = sglang.Engine(
+            model_path=models[0], skip_tokenizer_init=True, incremental_streaming_output=True
+        )
     yield engine
     engine.shutdown()
 
 
 def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
     [direct] = score(engine, ITEMS, top_k=4, return_entropy=True)
-    [awaited] = engine.loop.run_until_complete(async_score(engine.tokenizer_manager, ITEMS, top_k=4))
+    [awaited] = engine.loop.run_until_complete(
+        async_score(engine.tokenizer_manager, ITEMS, top_k=4)
+    )
     for result in direct, awaited:
         check_arrays(vars(result), capped(models[0], IDS)[7:-1], IDS[8:], 4)
         assert isinstance(result.top_ids, np.ndarray)
@@ -65,7 +72,9 @@ def test_new_weights_give_new_values(engine, models):
 
     [before] = score(engine, ITEMS)
     update = UpdateWeightFromDiskReqInput(model_path=models[1], weight_version="second")
-    assert engine.loop.run_until_complete(engine.tokenizer_manager.update_weights_from_disk(update))[0]
+    assert engine.loop.run_until_complete(
+        engine.tokenizer_manager.update_weights_from_disk(update)
+    )[0]
     [after] = score(engine, ITEMS)
     check_arrays(vars(after), capped(models[1], IDS)[7:-1], IDS[8:])
     assert after.weight_version == "second" != before.weight_version

@@ -5,7 +5,17 @@ import json
 
 import pytest
 import torch
-from harness import TINY_VOCAB, check_arrays, check_mixed, check_reply, load, random_ids, reference, serve
+from harness import (
+    GPU,
+    TINY_VOCAB,
+    check_arrays,
+    check_mixed,
+    check_reply,
+    load,
+    random_ids,
+    reference,
+    serve,
+)
 from safetensors.torch import save_file
 
 
@@ -14,7 +24,9 @@ def adapter(tiny, tmp_path_factory):
     """The adapter's folder, and the model with it merged in."""
     folder, merged = tmp_path_factory.mktemp("adapter"), copy.deepcopy(load(tiny))
     torch.manual_seed(1)
-    a, b = (torch.randn(shape).mul(0.15).bfloat16().float() for shape in [(16, 256), (TINY_VOCAB, 16)])
+    a, b = (
+        torch.randn(shape).mul(0.15).bfloat16().float() for shape in [(16, 256), (TINY_VOCAB, 16)]
+    )
     merged.lm_head.weight.data += b @ a
     name = "base_model.model.lm_head.lora_{}.weight"
     save_file({name.format("A"): a, name.format("B"): b}, folder / "adapter_model.safetensors")
@@ -26,6 +38,8 @@ def adapter(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny, adapter):
     flags = f"--skip-tokenizer-init --enable-lora --lora-paths tuned={adapter[0]}"
+    # Two options ride along, to save a server: SGLang starts extra HTTP workers without plugins.
+    flags += " --disable-overlap-schedule" + ("" if GPU else " --tokenizer-worker-num 2")
     with serve(tiny, flags, {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}) as server:
         yield server
 
@@ -33,7 +47,9 @@ def server(tiny, adapter):
 @pytest.mark.parametrize("route", [{"lora_path": "tuned"}, {"model": "tiny:tuned"}])
 def test_the_adapters_values(server, tiny, adapter, route):
     ids = random_ids(40, 0)
-    result = server.score([1], ids, top_k=3, candidate_ids=[4], return_entropy=True, return_ranks=True, **route)
+    result = server.score(
+        [1], ids, top_k=3, candidate_ids=[4], return_entropy=True, return_ranks=True, **route
+    )
     expected = reference(adapter[1], [1], ids)
     check_arrays(result, expected, ids, 3, [4])
     assert abs(expected - reference(tiny, [1], ids)).mean() > 0.5

@@ -4,7 +4,15 @@ import json
 
 import pytest
 from harness import (
-    GPT2, RETRACT, arrays_of, check_arrays, check_mixed, close, random_ids, reference, serve,
+    GPT2,
+    RETRACT,
+    arrays_of,
+    check_arrays,
+    check_mixed,
+    close,
+    random_ids,
+    reference,
+    serve,
 )
 
 from sglang_ext import score, wire
@@ -48,7 +56,9 @@ def test_a_retracted_request_does_not_shift_its_neighbour(server):
 @pytest.mark.parametrize("form", [False, True, "base64"])
 def test_an_incremental_stream(server, form):
     prompt = [10, 11, 12]
-    stream = server.generate(prompt, new=9, top_logprobs_num=2, custom={"logprob_arrays": form}, stream=True)
+    stream = server.generate(
+        prompt, new=9, top_logprobs_num=2, custom={"logprob_arrays": form}, stream=True
+    )
     chunks = [json.loads(event) for event in stream.split("data: ")[1:-1]]
     parts = [wire.decode_arrays(arrays_of(chunk, "output")) for chunk in chunks]
     assert len(chunks) > 1

@@ -8,8 +8,21 @@ import numpy as np
 import pytest
 import torch
 from harness import (
-    GPU, RETRACT, SMOL, TINY_VOCAB, arrays_of, check_arrays, check_mixed, check_reply, close, load,
-    logits, random_ids, reference, serve, tiny_llama,
+    GPU,
+    RETRACT,
+    SMOL,
+    TINY_VOCAB,
+    arrays_of,
+    check_arrays,
+    check_mixed,
+    check_reply,
+    close,
+    load,
+    logits,
+    random_ids,
+    reference,
+    serve,
+    tiny_llama,
 )
 from safetensors.torch import save_file
 from scipy.stats import chisquare
@@ -22,7 +35,9 @@ REPEATS = [5, 6, 7, 5, 6, 7, 5, 6]
 
 def tally(metas):
     """How many drafts were accepted, and how many rejected."""
-    accepted, proposed = (sum(m.get(f"spec_num_{kind}_drafts", 0) for m in metas) for kind in ("correct", "proposed"))
+    accepted, proposed = (
+        sum(m.get(f"spec_num_{kind}_drafts", 0) for m in metas) for kind in ("correct", "proposed")
+    )
     return accepted, proposed - accepted
 
 
@@ -37,9 +52,14 @@ def check_rescoring(server, prompt, reply, temperature):
 class TestTinyModel:
     @pytest.fixture(
         scope="class",
-        params=["ngram", "chain", pytest.param("tree", marks=pytest.mark.skipif(not GPU, reason="needs a GPU"))],
+        params=[
+            "ngram",
+            "chain",
+            pytest.param("tree", marks=pytest.mark.skipif(not GPU, reason="needs a GPU")),
+        ],
     )
-    def server(self, request, tiny):
+    @classmethod
+    def server(cls, request, tiny):
         """A model that drafts for itself is rejected too: the draft lacks the first token."""
         standalone = f"STANDALONE --speculative-draft-model-path {tiny}"
         algorithm = {
@@ -55,7 +75,9 @@ class TestTinyModel:
     def test_logprobs_match_rescoring(self, server, temperature, custom):
         sampling, metas = {"temperature": temperature}, []
         for _ in range(3):  # NGRAM learns from earlier replies
-            for reply in server.generate([REPEATS] * 3, new=32, sampling=sampling, custom=custom, top_logprobs_num=3):
+            for reply in server.generate(
+                [REPEATS] * 3, new=32, sampling=sampling, custom=custom, top_logprobs_num=3
+            ):
                 assert len(reply["output_ids"]) == 32
                 check_rescoring(server, REPEATS, reply, temperature)
                 metas.append(reply["meta_info"])
@@ -92,10 +114,15 @@ class TestTinyModel:
                 (*path, token): mass * share
                 for path, mass in expected.items()
                 for top in [(logits(tiny, [*REPEATS, *path])[-1] / 3).topk(3)]
-                for token, share in zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True)
+                for token, share in zip(
+                    top.indices.tolist(), top.values.softmax(0).tolist(), strict=True
+                )
             }
         sampling = {"temperature": 3, "top_k": 3}
-        calls = [server.generate([REPEATS] * 40, new=3, sampling=sampling, return_logprob=False) for _ in range(20)]
+        calls = [
+            server.generate([REPEATS] * 40, new=3, sampling=sampling, return_logprob=False)
+            for _ in range(20)
+        ]
         replies = list(itertools.chain(*calls))
         counts = Counter(tuple(reply["output_ids"]) for reply in replies)
         assert counts.keys() <= expected.keys()
@@ -112,11 +139,21 @@ def random_eagle3(folder, target):
         "draft_vocab_size": TINY_VOCAB,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    shapes = {"fc": (256, 768), "lm_head": (TINY_VOCAB, 256), "midlayer.self_attn.o_proj": (256, 256)}
-    shapes |= {f"midlayer.self_attn.{name}_proj": (rows, 512) for name, rows in zip("qkv", (256, 128, 128), strict=True)}
+    shapes = {
+        "fc": (256, 768),
+        "lm_head": (TINY_VOCAB, 256),
+        "midlayer.self_attn.o_proj": (256, 256),
+    }
+    shapes |= {
+        f"midlayer.self_attn.{name}_proj": (rows, 512)
+        for name, rows in zip("qkv", (256, 128, 128), strict=True)
+    }
     shapes |= {f"midlayer.mlp.{name}_proj": (256, 256) for name in ("gate", "up", "down")}
     torch.manual_seed(0)
-    save_file({f"{name}.weight": torch.randn(shape) / 20 for name, shape in shapes.items()}, folder / "model.safetensors")
+    save_file(
+        {f"{name}.weight": torch.randn(shape) / 20 for name, shape in shapes.items()},
+        folder / "model.safetensors",
+    )
     return folder
 
 
@@ -124,7 +161,12 @@ def test_eagle3_gets_its_hidden_states_beside_prompt_logprobs(tmp_path):
     target = tiny_llama(tmp_path / "target", num_hidden_layers=8)
     draft = f"--speculative-draft-model-path {random_eagle3(tmp_path, target)}"
     with serve(target, f"{TINY} --speculative-algorithm EAGLE3 {draft} {CHAIN}") as server:
-        request = {"input_ids": random_ids(20, 0), "new": 8, "logprob_start_len": 0, "top_logprobs_num": 3}
+        request = {
+            "input_ids": random_ids(20, 0),
+            "new": 8,
+            "logprob_start_len": 0,
+            "top_logprobs_num": 3,
+        }
         reply = server.generate(**request)
     check_reply(target, request, reply)
     assert tally([reply["meta_info"]])[1] > 0
@@ -136,7 +178,12 @@ def test_a_small_trained_model_drafts_for_a_larger_one():
     flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {SMOL} --max-total-tokens 2048"
     with serve(target, flags) as server:
         for temperature in 0, 0.7:
-            request = {"input_ids": prompt, "new": 32, "top_logprobs_num": 3, "sampling": {"temperature": temperature}}
+            request = {
+                "input_ids": prompt,
+                "new": 32,
+                "top_logprobs_num": 3,
+                "sampling": {"temperature": temperature},
+            }
             reply = server.generate(**request)
             check_rescoring(server, prompt, reply, temperature)
             check_reply(target, request, reply)

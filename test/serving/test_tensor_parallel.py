@@ -9,14 +9,18 @@ pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs tw
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with serve(tiny, "--tp-size 2 --skip-tokenizer-init --chunked-prefill-size 16", RETRACT) as server:
+    with serve(
+        tiny, "--tp-size 2 --skip-tokenizer-init --chunked-prefill-size 16", RETRACT
+    ) as server:
         yield server
 
 
 @pytest.mark.parametrize("k", [0, 7, TINY_VOCAB])
 def test_shards_agree_with_transformers(server, tiny, k):
     ids, candidates = [*random_ids(40, k), TINY_VOCAB - 1, 511, 512], [0, 511, 512, TINY_VOCAB - 1]
-    result = server.score([], ids, top_k=k, candidate_ids=candidates, return_entropy=True, return_ranks=True)
+    result = server.score(
+        [], ids, top_k=k, candidate_ids=candidates, return_entropy=True, return_ranks=True
+    )
     check_arrays(result, reference(tiny, [1], ids), ids, k, candidates)
 
 

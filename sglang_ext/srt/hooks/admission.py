@@ -26,7 +26,11 @@ def start(original: Original, scheduler: Scheduler) -> None:
 
 
 def create_req(
-    original: Original, scheduler: Scheduler, recv_req: TokenizedGenerateReqInput, *args: Any, **kwargs: Any
+    original: Original,
+    scheduler: Scheduler,
+    recv_req: TokenizedGenerateReqInput,
+    *args: Any,
+    **kwargs: Any,
 ) -> Req:
     sampling = recv_req.sampling_params
     custom = sampling.custom_params
@@ -41,7 +45,9 @@ def create_req(
     abilities: Abilities = scheduler.ext
     if abilities.obstacle:
         if options.logprob_arrays:
-            req.ext_refusal = f"logprob_arrays and scoring cannot be combined with {abilities.obstacle}"
+            req.ext_refusal = (
+                f"logprob_arrays and scoring cannot be combined with {abilities.obstacle}"
+            )
         return req
     top_k, candidate_ids = int(recv_req.top_logprobs_num), list(recv_req.token_ids_logprob or ())
     generates = sampling.max_new_tokens != 0
@@ -52,7 +58,9 @@ def create_req(
     if output is not None or (options.logprob_arrays and not generates):
         req.logprob.top_logprobs_num, req.logprob.token_ids_logprob = 0, None
     elif options.return_entropy or options.return_ranks:
-        req.ext_refusal = f"an output's entropy and ranks cannot be combined with {abilities.output_obstacle}"
+        req.ext_refusal = (
+            f"an output's entropy and ranks cannot be combined with {abilities.output_obstacle}"
+        )
     return req
 
 
@@ -62,4 +70,6 @@ def validate(original: Original, req: Req, *args: Any, **kwargs: Any) -> str | N
     if req.ext is None or req.ext.params.last_token is None:
         return original(req, *args, **kwargs)
     length, limit = len(req.origin_input_ids) + 1, req.ext.max_scored_tokens + 1
-    return f"an item has {length} tokens, and this server scores {limit}" if length > limit else None
+    return (
+        f"an item has {length} tokens, and this server scores {limit}" if length > limit else None
+    )

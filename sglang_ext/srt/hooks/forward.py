@@ -13,7 +13,9 @@ from sglang_ext.srt.managers import heads, scoring
 from sglang_ext.srt.managers.step import Step
 
 
-def run_batch(original: Original, scheduler: Scheduler, batch: ScheduleBatch, *args: Any, **kwargs: Any) -> Any:
+def run_batch(
+    original: Original, scheduler: Scheduler, batch: ScheduleBatch, *args: Any, **kwargs: Any
+) -> Any:
     if not any(req.ext for req in batch.reqs):
         return original(scheduler, batch, *args, **kwargs)
     step = Step(batch.reqs[:], scheduler.ext.deterministic)
@@ -51,12 +53,17 @@ def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[Log
     get_logits, row_counts = call["get_logits_fn"], metadata.extend_logprob_pruned_lens_cpu
     groups = scoring.plan(step.reqs, row_counts, processor.vocab_size, states.device)
     # A request from a front end without our hooks needs SGLang's lists.
-    only_ours = all(req.ext or not req.return_logprob or n == 0 for req, n in zip(step.reqs, row_counts, strict=False))
+    only_ours = all(
+        req.ext or not req.return_logprob or n == 0
+        for req, n in zip(step.reqs, row_counts, strict=False)
+    )
 
     owner = get_logits.__self__
     if only_ours and not step.deterministic and heads.is_fusable(owner, head):
         scoring.score_fused(step, groups, states, owner, head)
-        sampled = get_logits(states[call["sample_indices"]], head, metadata, use_logits_buffer=False)
+        sampled = get_logits(
+            states[call["sample_indices"]], head, metadata, use_logits_buffer=False
+        )
         return LogprobResult(), sampled
 
     reader = call["get_logits_fn"] = scoring.ChunkReader(step, groups, get_logits)

@@ -14,7 +14,11 @@ from sglang_ext.srt.managers.endpoint import Scorer
 
 
 def attach_scorer(
-    original: Original, templates: Any, tokenizer_manager: TokenizerManager, *args: Any, **kwargs: Any
+    original: Original,
+    templates: Any,
+    tokenizer_manager: TokenizerManager,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     original(templates, tokenizer_manager, *args, **kwargs)
     tokenizer_manager.ext_scorer = Scorer(tokenizer_manager, templates)
@@ -43,7 +47,9 @@ def validate(original: Original, manager: TokenizerManager, obj: Any, input_ids:
     original(manager, obj, input_ids)
 
 
-def tokenized(original: Original, manager: TokenizerManager, obj: Any, *args: Any, **kwargs: Any) -> Any:
+def tokenized(
+    original: Original, manager: TokenizerManager, obj: Any, *args: Any, **kwargs: Any
+) -> Any:
     request = original(manager, obj, *args, **kwargs)
     if isinstance(obj, GenerateReqInput):
         sampling, vocab_size = request.sampling_params, manager.model_config.vocab_size
@@ -52,5 +58,7 @@ def tokenized(original: Original, manager: TokenizerManager, obj: Any, *args: An
         validation.check_params(obj.ext, request, vocab_size)
         understood = bool(request.return_logprob) and not validation.unserved_option(request)
         if understood or obj.ext.understood:
-            sampling.custom_params = (sampling.custom_params or {}) | {"_ext_understood": understood}
+            sampling.custom_params = (sampling.custom_params or {}) | {
+                "_ext_understood": understood
+            }
     return request

@@ -26,7 +26,9 @@ def sample(
 ) -> Tensor:
     def choose(with_logprobs: bool) -> Tensor:
         lists = top_logprobs_nums or [], token_ids_logprobs or []
-        return original(sampler, logits_output, sampling_info, with_logprobs, *lists, *args, **kwargs)
+        return original(
+            sampler, logits_output, sampling_info, with_logprobs, *lists, *args, **kwargs
+        )
 
     step, logits = Step.current, logits_output.next_token_logits
     plan = Plan.of(step, logits.device)
@@ -55,7 +57,12 @@ def exact_logprobs(original: Original, processor: Any, logprobs: Tensor, *args: 
 
 
 def verify(
-    original: Original, verify_input: Any, batch: Any, logits_output: LogitsProcessorOutput, *args: Any, **kwargs: Any
+    original: Original,
+    verify_input: Any,
+    batch: Any,
+    logits_output: LogitsProcessorOutput,
+    *args: Any,
+    **kwargs: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, lengths, rows = original(verify_input, batch, logits_output, *args, **kwargs)
     step = Step.current

@@ -55,13 +55,17 @@ class Scorer:
     def _prepare(self, body: object) -> tuple[ScoreRequest, GenerateReqInput]:
         request, vocab_size = parse_request(body), self.manager.model_config.vocab_size
         if not self.manager.is_generation:
-            raise ValueError("scoring needs a language model, and this server has an embedding model")
+            raise ValueError(
+                "scoring needs a language model, and this server has an embedding model"
+            )
         if request.guidance_scale != 1:
             raise ValueError("guidance_scale is not supported by this release of sglang-ext")
         if request.top_k > vocab_size:
             raise ValueError(f"top_k: must not exceed the vocabulary's size, {vocab_size}")
         _check_candidates(request.candidate_ids, vocab_size, "candidate_ids")
-        prompts = [self._prompt(item, request, f"items[{i}]") for i, item in enumerate(request.items)]
+        prompts = [
+            self._prompt(item, request, f"items[{i}]") for i, item in enumerate(request.items)
+        ]
         columns = {name: [getattr(prompt, name) for prompt in prompts] for name in Prompt._fields}
         return request, GenerateReqInput(
             **columns,

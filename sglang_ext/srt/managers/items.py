@@ -32,7 +32,10 @@ class ItemEncoder:
     def _split(self, context: str, continuation: str) -> tuple[np.ndarray, np.ndarray | str]:
         """Encode the two together, so that the boundary falls where the model would put it."""
         stripped = context.rstrip()
-        own, whole = self._text(stripped, special=True), self._text(context + continuation, special=True)
+        own, whole = (
+            self._text(stripped, special=True),
+            self._text(context + continuation, special=True),
+        )
         if len(whole) > len(own):
             return whole[: len(own)], whole[len(own) :]
         return own, context[len(stripped) :] + continuation
@@ -44,7 +47,8 @@ class ItemEncoder:
         chat = ChatCompletionRequest(
             messages=messages,
             tools=request.tools,
-            chat_template_kwargs=request.chat_template_kwargs and dict(request.chat_template_kwargs),
+            chat_template_kwargs=request.chat_template_kwargs
+            and dict(request.chat_template_kwargs),
         )
         if problem := self._chat_route._validate_request(chat):
             raise ValueError(problem)

@@ -34,7 +34,9 @@ class Plan:
         self.reqs = reqs
         asking = [(row, req, req.ext) for row, req in enumerate(reqs) if req.ext and req.ext.output]
         # Whether SGLang still has output logprobs of its own to compute.
-        self.leaves_some = sum(req.return_logprob for req in reqs) > sum(req.return_logprob for _, req, _ in asking)
+        self.leaves_some = sum(req.return_logprob for req in reqs) > sum(
+            req.return_logprob for _, req, _ in asking
+        )
         self.top_k = max((ext.top_k for _, _, ext in asking), default=0)
         candidates = max((len(ext.candidate_ids) for _, _, ext in asking), default=0)
         temperatures = np.ones(len(reqs), np.float32)
@@ -59,7 +61,9 @@ class Plan:
             cls._last = cls(step.reqs, device)
         return cls._last if cls._last.takers else None
 
-    def record(self, step: Step, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None) -> None:
+    def record(
+        self, step: Step, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None
+    ) -> None:
         records = step_records(
             logits, tokens, self.temperatures, self.top_k, self.candidate_ids, accepted
         )
@@ -79,7 +83,11 @@ class Plan:
         array = records.numpy()
         flat, size = array.data.cast("B"), array.strides[0]
         for row, req, output, columns in self.takers:
-            own = flat[row * size : (row + 1) * size] if columns is None else array[row][:, columns].tobytes()
+            own = (
+                flat[row * size : (row + 1) * size]
+                if columns is None
+                else array[row][:, columns].tobytes()
+            )
             position = len(req.output_ids) - output.sent
             if position >= 0:
                 output.data[position * output.record_bytes :] = own

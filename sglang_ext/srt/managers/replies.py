@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,9 @@ def _output_from(state: ReqState, start: int) -> Arrays:
 
 def _finite(array: np.ndarray) -> np.ndarray:
     """Contiguous, with the lowest float32 for minus infinity."""
-    return np.maximum(array, wire.LOWEST) if array.dtype.kind == "f" else np.ascontiguousarray(array)
+    return (
+        np.maximum(array, wire.LOWEST) if array.dtype.kind == "f" else np.ascontiguousarray(array)
+    )
 
 
 def arrays_reply(state: ReqState, params: Params, start: int) -> dict[str, Any]:
@@ -103,11 +105,10 @@ def _triples(logprobs: np.ndarray, ids: np.ndarray, tokenizer: Any) -> list[Any]
     if tokenizer is not None and flat_ids.size:
         distinct, inverse = np.unique(flat_ids, return_inverse=True)
         texts = np.array(tokenizer.batch_decode(distinct[:, None].tolist()), object)[inverse]
-    flat = list(zip(_finite(logprobs).ravel().tolist(), flat_ids.tolist(), texts, strict=False))
+    triples = zip(_finite(logprobs).ravel().data, flat_ids.data, texts, strict=False)
     if logprobs.ndim == 1:
-        return flat
-    width = logprobs.shape[1]
-    return [flat[start : start + width] for start in range(0, len(flat), width)]
+        return list(triples)
+    return [list(islice(triples, logprobs.shape[1])) for _ in range(len(logprobs))]
 
 
 def fill_lists(state: ReqState, tokenizer: Any) -> None:
@@ -122,7 +123,9 @@ def fill_lists(state: ReqState, tokenizer: Any) -> None:
             lists["token_ids"] = "candidate_logprobs", np.array(state.obj.token_ids_logprob)
         with _collector_paused():
             for kind, (name, ids) in lists.items():
-                getattr(state, f"{side}_{kind}_logprobs").extend(_triples(arrays[name], ids, tokenizer))
+                getattr(state, f"{side}_{kind}_logprobs").extend(
+                    _triples(arrays[name], ids, tokenizer)
+                )
 
     if held.prompt is not None and not held.listed:
         held.listed = True

@@ -73,12 +73,18 @@ def _deliver(spans: list[Span], copies: dict[str, Tensor]) -> None:
             row += length
 
 
-def plan(reqs: list[Req], row_counts: list[int], vocab_size: int, device: torch.device) -> list[Group]:
+def plan(
+    reqs: list[Req], row_counts: list[int], vocab_size: int, device: torch.device
+) -> list[Group]:
     """Find each request's rows. SGLang keeps one, for sampling, even where it counts none."""
     shapes: dict[tuple[Wanted, int], list[Span]] = defaultdict(list)
     first_row = 0
     for req, count in zip(reqs, row_counts, strict=False):
-        if req.ext is not None and count > 0 and 0 <= req.logprob_start_len < len(req.origin_input_ids):
+        if (
+            req.ext is not None
+            and count > 0
+            and 0 <= req.logprob_start_len < len(req.origin_input_ids)
+        ):
             ext = req.ext
             ext.prompt = ext.prompt or _empty_scores(req, vocab_size)
             offset = req.extend_end - count - ext.prompt.start
@@ -98,7 +104,9 @@ def _empty_scores(req: Req, vocab_size: int) -> PromptScores:
     return PromptScores(req.logprob_start_len, ids)
 
 
-def score_fused(step: Step, groups: list[Group], states: Tensor, processor: Any, head: nn.Module) -> None:
+def score_fused(
+    step: Step, groups: list[Group], states: Tensor, processor: Any, head: nn.Module
+) -> None:
     options = heads.fused_options(processor, head.weight)
     for group in groups:
         hidden = states.index_select(0, group.row_indices).to(head.weight.dtype)

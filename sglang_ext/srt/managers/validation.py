@@ -29,9 +29,17 @@ def check_prompt(request: TokenizedGenerateReqInput, vocab_size: int) -> None:
 def check_params(params: Params, request: TokenizedGenerateReqInput, vocab_size: int) -> None:
     if params.logprob_arrays and not request.return_logprob:
         raise ValueError("logprob_arrays needs return_logprob (logprobs, on the chat route)")
-    for name in "prompt_temperature", "return_entropy", "return_ranks", "last_token", "candidate_ids":
+    for name in (
+        "prompt_temperature",
+        "return_entropy",
+        "return_ranks",
+        "last_token",
+        "candidate_ids",
+    ):
         default = Params.model_fields[name]
-        asked = name in params.model_fields_set and (default.alias or getattr(params, name) != default.default)
+        asked = name in params.model_fields_set and (
+            default.alias or getattr(params, name) != default.default
+        )
         if asked and not params.logprob_arrays:
             raise ValueError(f"{default.alias or name} needs logprob_arrays")
     if params.logprob_arrays and (conflict := unserved_option(request)):
@@ -43,7 +51,12 @@ def check_params(params: Params, request: TokenizedGenerateReqInput, vocab_size:
 
     scored = len(request.input_ids or ()) - request.logprob_start_len
     plain = request.session_params is None and request.mm_inputs is None
-    if request.sampling_params.max_new_tokens != 0 or request.logprob_start_len < 0 or scored < 1 or not plain:
+    if (
+        request.sampling_params.max_new_tokens != 0
+        or request.logprob_start_len < 0
+        or scored < 1
+        or not plain
+    ):
         raise ValueError("_ext_last_token needs a plain prompt to score, and max_new_tokens of 0")
     if params.last_token >= vocab_size:
         raise ValueError(f"_ext_last_token is outside the vocabulary, 0 to {vocab_size - 1}")

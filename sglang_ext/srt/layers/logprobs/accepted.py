@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
+from sglang_ext.srt.layers.logprobs.launch import launch
 
-def accepted_rows(cu_query_lens: Tensor, num_rejected: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+
+def accepted_rows(
+    cu_query_lens: Tensor, num_rejected: Tensor, capacity: int
+) -> tuple[Tensor, Tensor]:
     """Keep each request's first `length - rejected` rows, without a host sync.
 
     From cumulative lengths [B + 1] and rejections [B], gives the new cumulative lengths [B + 1]
@@ -38,5 +42,17 @@ def _with_kernel(starts: Tensor, rejected: Tensor, capacity: int) -> tuple[Tenso
     from sglang_ext.srt.layers.logprobs.accepted_kernels import list_accepted
 
     cu_kept, indices = torch.empty_like(starts), starts.new_empty(capacity)
-    list_accepted[(len(starts),)](starts, rejected, cu_kept, indices, len(rejected), capacity, 256)
+    variant, requests = (starts.device, starts.dtype, rejected.dtype), rejected.shape[0]
+    launch(
+        list_accepted,
+        variant,
+        requests + 1,
+        starts,
+        rejected,
+        cu_kept,
+        indices,
+        requests,
+        capacity,
+        256,
+    )
     return cu_kept, indices

@@ -5,13 +5,18 @@ import triton.language as tl
 
 
 @triton.jit
-def _kept(starts: tl.tensor, rejected: tl.tensor, request: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _kept(
+    starts: tl.tensor, rejected: tl.tensor, request: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
     length = tl.load(starts + request + 1, inside, 0) - tl.load(starts + request, inside, 0)
-    return tl.maximum(length - tl.maximum(tl.load(rejected + request, inside, 0), 0), 0).to(tl.int32)
+    return tl.maximum(length - tl.maximum(tl.load(rejected + request, inside, 0), 0), 0).to(
+        tl.int32
+    )
 
 
 @triton.jit(
-    do_not_specialize=["requests", "capacity"], do_not_specialize_on_alignment=["starts", "rejected"]
+    do_not_specialize=["requests", "capacity"],
+    do_not_specialize_on_alignment=["starts", "rejected"],
 )
 def list_accepted(
     starts: tl.tensor,
@@ -34,7 +39,9 @@ def list_accepted(
     tl.store(cu_kept + request, first)
 
     real = request < requests
-    stop = tl.where(real, tl.minimum(first + _kept(starts, rejected, request, real), capacity), capacity)
+    stop = tl.where(
+        real, tl.minimum(first + _kept(starts, rejected, request, real), capacity), capacity
+    )
     shift = tl.load(starts + request) - first
     for start in range(first, stop, BLOCK):
         place = start + lanes

@@ -11,8 +11,10 @@ from torch import Tensor
 from sglang_ext.srt.layers.logprobs import stored
 from sglang_ext.srt.layers.logprobs.shards import ShardedLogits
 from sglang_ext.srt.layers.logprobs.types import (
+    MAX_KERNEL_K,
     MAX_TEMPERATURE,
     MIN_TEMPERATURE,
+    SHORT_K,
     Head,
     LogitRows,
     Logprobs,
@@ -23,8 +25,6 @@ from sglang_ext.srt.layers.logprobs.types import (
 # For a handful of rows, launches cost more than memory traffic: a matmul and one scan win.
 # Their logits take at most 160 MiB.
 _FEW_ROWS, _FEW_LOGITS = 256, 40 << 20
-# The kernels' last sort is quadratic in k.
-_MAX_KERNEL_K = 1024
 
 
 def fused_logprobs(
@@ -78,7 +78,11 @@ def fused_logprobs(
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
 
     plain = shard is None and bias is None and softcap is None
-    if plain and 0 < rows <= min(_FEW_ROWS, _FEW_LOGITS // size) and runs_kernels(hidden, weight, top_k):
+    if (
+        plain
+        and 0 < rows <= min(_FEW_ROWS, _FEW_LOGITS // size)
+        and runs_kernels(hidden, weight, top_k)
+    ):
         from sglang_ext.srt.layers.logprobs.scan import scan_into
 
         logits = _float32_matmul(hidden, weight)
@@ -149,17 +153,16 @@ def warm_up(weight: Tensor, **options: Any) -> None:
 
     `options` are the head's own, such as `softcap` and `vocab_size`.
     """
-    many = _FEW_ROWS + 1
-    for rows, top_k, extras in itertools.product((1, many), (0, 1), (False, True)):
-        hidden = torch.randn(rows, weight.shape[1], device=weight.device).to(weight.dtype)
+    top_ks = 0, 1, min(SHORT_K + 1, options.get("vocab_size") or len(weight))
+    for rows, top_k, extras in itertools.product((1, _FEW_ROWS + 1), top_ks, (False, True)):
+        hidden = weight[:1].repeat(rows, 1)
         targets = hidden.new_zeros(rows, dtype=torch.int64)
-        for temperature in 1.0, hidden.new_ones(rows, dtype=torch.float32):
-            fused_logprobs(hidden, weight, targets, top_k, temperature, return_ranks=extras, **options)
+        fused_logprobs(hidden, weight, targets, top_k, return_ranks=extras, **options)
 
 
 def has_kernels(tensor: Tensor, top_k: int = 0) -> bool:
     """Whether the Triton kernels serve this device, an NVIDIA GPU, and this k."""
-    return tensor.is_cuda and torch.version.hip is None and top_k <= _MAX_KERNEL_K
+    return tensor.is_cuda and torch.version.hip is None and top_k <= MAX_KERNEL_K
 
 
 def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:

@@ -16,21 +16,25 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sglang_ext.srt.layers.logprobs import head_kernels as kernels
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
-from sglang_ext.srt.layers.logprobs.types import Head, Summary, Wanted
+from sglang_ext.srt.layers.logprobs.types import SHORT_K, Head, Summary, Wanted
 
 _MAX_ROWS = 8192
 _SCRATCH_BYTES = 240 << 20
 _SPLITS = 256
 _GROUP = 64
-_BAND = 16
+# Hidden rows that stay in L2 while the weight streams past them.
+_BAND_BYTES = 16 << 20
+# Rows per program that shares a group's second matmul.
+_HELPER_ROWS = 1024
 
-AT = dict(BLOCK=64, BLOCK_K=128, num_warps=4, num_stages=3)
-SWEEP = dict(X=0, BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, num_warps=8, num_stages=4)
-SMALL_SWEEP = dict(X=0, BLOCK_M=128, BLOCK_N=128, BLOCK_K=64, num_warps=8, num_stages=3)
-FINISH = dict(BLOCK=256, num_warps=1)
-RECOMPUTE = dict(BLOCK_M=128, BLOCK_K=64, num_warps=4, num_stages=3)
-SORT = dict(BLOCK=512, TILE=32, num_warps=1)
-HELPER_ROWS = 1024
+# Launch settings, tuned on an H200. `_NARROW_SWEEP` fits cards with less shared memory.
+_AT = {"BLOCK": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
+_SWEEP = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4}
+_NARROW_SWEEP = _SWEEP | {"BLOCK_N": 128, "num_stages": 2}
+_FINISH = {"BLOCK": 128, "num_warps": 1}
+_RECOMPUTE = {"BLOCK_M": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
+_SHORT_SORT = {"BLOCK": 256, "TILE": 16, "num_warps": 1}
+_LONG_SORT = {"BLOCK": 512, "TILE": 32, "num_warps": 4}
 
 
 def chunk_rows(vocab_size: int, top_k: int) -> int:
@@ -66,10 +70,10 @@ class HeadLogits:
     def at(self, ids: Tensor) -> Tensor:
         rows, per_row = ids.shape
         out = self._empty(torch.float32, rows, per_row)
-        kernels.logits_at[(_ceil_div(rows * per_row, AT["BLOCK"]),)](
+        kernels.logits_at[(_ceil_div(rows * per_row, _AT["BLOCK"]),)](
             self.hidden, self.head.weight, *self._activation(), ids, out,
             rows, len(self.head.weight), per_row, *ids.stride(),
-            WIDTH=self.hidden.shape[1], **AT,
+            WIDTH=self.hidden.shape[1], **_AT,
         )  # fmt: skip
         return out
 
@@ -91,7 +95,7 @@ class HeadLogits:
             *self._activation(), self.factor, target_logits,
             partials, scratch, rows, len(weight), splits, stride,
             EXTRAS=wanted.entropy or wanted.ranks,
-            WIDTH=width, GROUP=_GROUP, SPLITS=_SPLITS, BAND=_BAND, **tiling,
+            WIDTH=width, GROUP=_GROUP, SPLITS=_SPLITS, BAND=max(1, _BAND_BYTES // (2 * width * block_m)), **tiling,
         )  # fmt: skip
 
         floats, integers = self._empty(torch.float32, 3, rows), self._empty(torch.int32, 2, rows)
@@ -102,22 +106,22 @@ class HeadLogits:
             buckets = self._empty(torch.int32, groups, rows)
         kernels.finish_rows[(rows,)](
             partials, self.factor, floats, integers, scratch, picked, counters, buckets,
-            rows, splits, groups, stride, picks, SPLITS=_SPLITS, **FINISH,
+            rows, splits, groups, stride, picks, SPLITS=_SPLITS, **_FINISH,
         )  # fmt: skip
         peak, log_sum, entropy = floats.unbind()
         argmax, ahead = integers.unbind()
 
         top_logits, top_ids = self._empty(torch.float32, rows, k), self._empty(torch.int32, rows, k)
         if k:
-            helpers = _ceil_div(rows, HELPER_ROWS)
+            helpers = _ceil_div(rows, _HELPER_ROWS)
             kernels.recompute_groups[(groups * helpers,)](
                 self.hidden, weight, *self._activation(), counters, buckets, scratch,
-                rows, len(weight), picks, helpers, WIDTH=width, GROUP=_GROUP, **RECOMPUTE,
+                rows, len(weight), picks, helpers, WIDTH=width, GROUP=_GROUP, **_RECOMPUTE,
             )  # fmt: skip
             survivors = self._empty(torch.int32, rows, 2, k + SORT_SLACK.value)
             kernels.sort_finalists[(rows,)](
                 scratch, picked, survivors, top_logits, top_ids, picks, k,
-                GROUP=_GROUP, **SORT,
+                GROUP=_GROUP, **_SHORT_SORT if k <= SHORT_K else _LONG_SORT,
             )  # fmt: skip
         return Summary(peak, log_sum, argmax, top_logits, top_ids, entropy, ahead)
 
@@ -145,10 +149,10 @@ def _dense(tensor: Tensor) -> Tensor:
 def _tiling(device: torch.device) -> tuple[int, dict[str, int]]:
     """The number of multiprocessors, and the largest tiling that their shared memory holds."""
     if device.type != "cuda":  # Triton's interpreter
-        return 4, SWEEP
+        return 4, _SWEEP
     card = torch.cuda.get_device_properties(device)
     roomy = card.shared_memory_per_block_optin >= 200 << 10
-    return card.multi_processor_count, SWEEP if roomy else SMALL_SWEEP
+    return card.multi_processor_count, _SWEEP if roomy else _NARROW_SWEEP
 
 
 @functools.cache

@@ -129,7 +129,6 @@ def sweep_vocabulary(
     GROUP: tl.constexpr,
     SPLITS: tl.constexpr,
     BAND: tl.constexpr,
-    X: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -182,17 +181,12 @@ def sweep_vocabulary(
                 new_peak = tl.maximum(peak, tl.max(logits, 1))
             gaps = logits - new_peak[:, None]
             weights = decay(gaps, factor[:, None])
-            if X == 2:
-                weights = tl.exp2(logits * (factor * 1.44)[:, None] - (new_peak * factor * 1.44)[:, None])
-            if X == 3:
-                weights = new_peak[:, None]
             shrink = decay(peak - new_peak, factor)
             if EXTRAS:
                 moment = shrink * moment + (shrink * total) * (peak - new_peak)
                 moment += tl.sum(weights * gaps, 1)
             total = shrink * total + tl.sum(weights, 1)
-            if X == 0:
-              argmax = tl.where(new_peak > peak, first + _first_zero(gaps), argmax)
+            argmax = tl.where(new_peak > peak, first + _first_zero(gaps), argmax)
             peak = new_peak
             if EXTRAS:
                 ahead += tl.sum(tl.where(logits > bar[:, None], 1.0, 0.0), 1).to(tl.int32)

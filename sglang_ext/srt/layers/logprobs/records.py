@@ -28,7 +28,7 @@ def step_records(
 ) -> Tensor:
     """Records [B, width, words] of `tokens` [R] under `logits` [R, V], without a host sync.
 
-    `temperatures` [B] and `candidate_ids` [B, m] are per request. Rejected rows are not read, and
+    Float32 `temperatures` [B] and int64 `candidate_ids` [B, m] are per request. Rejected rows are not read, and
     their records are undefined.
     """
     requests, width = (len(logits), 1) if accepted is None else accepted.rows.shape
@@ -76,7 +76,12 @@ def warm_up(vocab_size: int, device: torch.device | str, speculative: bool) -> N
 
 
 def _packed(
-    logits: Tensor, rows: Tensor, tokens: Tensor, temperatures: Tensor | None, top_k: int, candidate_ids: Tensor
+    logits: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    temperatures: Tensor | None,
+    top_k: int,
+    candidate_ids: Tensor,
 ) -> Tensor:
     """The PyTorch twin. Without `temperatures`, the logits are logprobs already."""
     wanted = Wanted(top_k, entropy=True, ranks=True)
@@ -87,7 +92,9 @@ def _packed(
         tokens, out.logprobs, out.argmax, out.entropy, out.ranks,
         out.top_logprobs, out.top_ids, out.candidate_logprobs,
     )  # fmt: skip
-    words = [p.view(torch.int32) if p.is_floating_point() else p.int() for p in parts if p is not None]
+    words = [
+        p.view(torch.int32) if p.is_floating_point() else p.int() for p in parts if p is not None
+    ]
     return torch.column_stack(words)
 
 

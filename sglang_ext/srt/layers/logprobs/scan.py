@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 from sglang_ext.srt.layers.logprobs import scan_kernels as kernels
+from sglang_ext.srt.layers.logprobs.launch import launch
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Logprobs
 
@@ -30,7 +31,9 @@ def scan_into(
         factor = scale / min(max(temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
     if candidate_ids is not None and candidate_ids.stride(1) != 1:
         candidate_ids = candidate_ids.contiguous()
-    candidates = (0, 0) if candidate_ids is None else (candidate_ids.shape[1], candidate_ids.stride(0))
+    candidates = (
+        (0, 0) if candidate_ids is None else (candidate_ids.shape[1], candidate_ids.stride(0))
+    )
     splits, padded_splits, words = _layout(vocab, k)
     kernels.scan_rows[(rows * splits,)](
         logits, targets, temperatures, targets if candidate_ids is None else candidate_ids,
@@ -57,7 +60,12 @@ def scan_into_records(
     """Fill `records` [requests, width, words]; see `scan_kernels.scan_records`."""
     (requests, width, _), vocab = records.shape, logits.shape[1]
     splits, padded_splits, words = _layout(vocab, k)
-    kernels.scan_records[(requests * width * splits,)](
+    variant = (
+        logits.device, logits.dtype, vocab, logits.stride(0), logits.data_ptr() % 16,
+        tokens.dtype, None if rows is None else rows.dtype,
+    )  # fmt: skip
+    launch(
+        kernels.scan_records, variant, requests * width * splits,
         logits, tokens, temperatures, candidate_ids, work, rows, records,
         *_scratch(logits, requests * width, words), width, k, candidate_ids.shape[1],
         logits.stride(0), words, vocab, padded_splits,

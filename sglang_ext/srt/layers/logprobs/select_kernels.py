@@ -21,7 +21,9 @@ def _load(values: tl.tensor, position: tl.tensor, width: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _ids(position: tl.tensor, inside: tl.tensor, groups: tl.tensor | None, GROUP: tl.constexpr) -> tl.tensor:
+def _ids(
+    position: tl.tensor, inside: tl.tensor, groups: tl.tensor | None, GROUP: tl.constexpr
+) -> tl.tensor:
     """Values stand for the ids of `groups`, GROUP each, or else for their own positions."""
     if groups is not None:
         position = tl.load(groups + position // GROUP, inside, 0) * GROUP + position % GROUP
@@ -65,7 +67,9 @@ def _probe(
 
 
 @triton.jit
-def _count(values: tl.tensor, width: tl.tensor, cutoff: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _count(
+    values: tl.tensor, width: tl.tensor, cutoff: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Per lane, how many values reach `cutoff`."""
     counts = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
@@ -91,7 +95,9 @@ def _drop_ties(
         for start in range(0, width, BLOCK):
             position = start + tl.arange(0, BLOCK)
             is_tied = _load(values, position, width) == tied
-            counts += (is_tied & (_ids(position, is_tied, groups, GROUP) < limit + bit)).to(tl.int32)
+            counts += (is_tied & (_ids(position, is_tied, groups, GROUP) < limit + bit)).to(
+                tl.int32
+            )
         limit += tl.where(tl.sum(counts) <= room, bit, 0)
         bit >>= 1
     for start in range(0, width, BLOCK):

@@ -41,7 +41,9 @@ class ShardedLogits:
         log_masses = (peaks - peak) * self.factor + log_sums
         log_sum = log_masses.logsumexp(0)
         shares = (log_masses - log_sum).exp()
-        entropy = (torch.where(shares > 0, shares * entropies, 0) + torch.special.entr(shares)).sum(0)
+        entropy = (torch.where(shares > 0, shares * entropies, 0) + torch.special.entr(shares)).sum(
+            0
+        )
 
         # Ranks are in id order and each list is sorted, so a stable sort keeps the tie rule.
         logits, order = torch.cat(values[..., 3:].unbind(), 1).sort(descending=True, stable=True)

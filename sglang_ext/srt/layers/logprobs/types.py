@@ -9,6 +9,9 @@ from torch import Tensor
 
 # Beyond these, 1 / temperature leaves float32, and the distribution has long stopped changing.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
+# The kernels sort up to the first k with one warp, and up to the second at all: their last step is
+# quadratic in k.
+SHORT_K, MAX_KERNEL_K = 32, 1024
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,53 @@
+"""`score` and `async_score`, given a URL."""
+
+import asyncio
+import json
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import (
+    GPT2,
+    check_arrays,
+    close,
+    random_ids,
+    reference,
+)
+
+from sglang_ext import async_score, score
+
+V = 50257
+LAMBADA = Path(
+    os.environ.get("LAMBADA", Path(__file__).parents[4] / "shared/data/lambada_test.jsonl")
+)
+
+
+def test_the_python_client(server):
+    items = [
+        {"context": np.array([10, 11]), "continuation": [np.int64(12), 13]},
+        {"continuation": "Hi"},
+    ]
+    first, second = score(server.url, iter(items), top_k=3, return_ranks=True)
+    check_arrays(vars(first), reference(GPT2, [10, 11], [12, 13]), [12, 13], 3)
+    assert (first.logprobs.dtype, first.top_ids.shape, second.entropy) == (np.float32, (2, 3), None)
+    close(asyncio.run(async_score(server.url + "/v1/", items))[1].logprobs, second.logprobs)
+    with pytest.raises(ValueError, match="top_k"):
+        score(server.url, items, top_k=-1)
+    with pytest.raises(TimeoutError):
+        score(server.url, [{"continuation": random_ids(300, 3, V)}], timeout=0.01)
+
+
+@pytest.mark.skipif(not LAMBADA.exists(), reason="set LAMBADA to the path of lambada_test.jsonl")
+def test_lambada(server):
+    passages = [
+        json.loads(line)["text"].rpartition(" ") for line in LAMBADA.read_text().splitlines()[:200]
+    ]
+    scores = score(
+        server.url, [{"context": c, "continuation": " " + word} for c, _, word in passages]
+    )
+    assert sum(result.is_greedy for result in scores) == 74
+    assert math.exp(-np.mean([result.sum_logprob for result in scores])) == pytest.approx(
+        35.736, abs=2e-3
+    )

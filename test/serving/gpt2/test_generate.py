@@ -1,0 +1,122 @@
+"""SGLang's own routes, with lists and with arrays."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import (
+    GPT2,
+    arrays_of,
+    check_mixed,
+    check_reply,
+    close,
+    generation,
+    pick,
+    reference,
+)
+
+V, EOS = 50257, 50256
+ARRAYS = {"logprob_arrays": True}
+
+
+@pytest.mark.parametrize(
+    ("request_", "words"),
+    [
+        ({"input_ids": [60000]}, "outside the vocabulary"),
+        ({"input_ids": None, "text": ""}, "empty"),
+        ({"top_logprobs_num": [2]}, "top_logprobs_num"),
+        ({"top_logprobs_num": V + 1}, "top_logprobs_num"),
+        ({"logprob_start_len": -2}, "logprob_start_len"),
+        ({"logprob_start_len": 9, "custom": ARRAYS}, "logprob_start_len"),
+        ({"custom": {"logprob_arrays": 1}}, "logprob_arrays"),
+        ({"custom": ARRAYS, "return_logprob": False}, "needs return_logprob"),
+        ({"custom": {"prompt_temperature": 2}}, "needs logprob_arrays"),
+        ({"custom": ARRAYS | {"prompt_temperature": 0}}, "prompt_temperature"),
+        ({"custom": {"thinking_token_budget": 8}}, "thinking_token_budget"),
+        ({"custom": {"_ext_unknown": 1}}, "_ext_unknown"),
+        ({"custom": ARRAYS | {"_ext_last_token": V}, "logprob_start_len": 0}, "_ext_last_token"),
+        ({"custom": ARRAYS | {"_ext_last_token": 1}, "logprob_start_len": 0, "new": 1}, "_ext_last_token"),
+        ({"custom": ARRAYS | {"_ext_last_token": 1}, "logprob_start_len": 0, "input_ids": [1] * 1025}, "1026 tokens"),
+        ({"custom": ARRAYS | {"_ext_last_token": 1, "_ext_candidate_ids": "AAAAAA=="}, "logprob_start_len": 0}, "_ext_candidate_ids"),
+    ],
+)  # fmt: skip
+def test_a_bad_generation_is_refused_by_name(server, request_, words):
+    assert words in server.refusal("/generate", **generation(**{"input_ids": [1, 2]} | request_))
+    assert len(server.generate([1], new=1)["output_ids"]) == 1
+
+
+def test_the_last_id_of_the_vocabulary_comes_back(server):
+    ids = [5, EOS, 6]
+    lists = server.generate(ids, logprob_start_len=0)["meta_info"]["input_token_logprobs"]
+    assert [entry[1] for entry in lists] == ids
+    assert (
+        arrays_of(server.generate(ids, logprob_start_len=0, custom=ARRAYS), "input")["token_ids"]
+        == ids[1:]
+    )
+    assert server.score([], ids)["token_ids"] == ids
+    echoed = server.post(
+        "/v1/completions", model="gpt2", prompt=ids, echo=True, logprobs=1, max_tokens=1
+    )
+    logprobs = echoed["choices"][0]["logprobs"]
+    assert logprobs["tokens"][:3] == ["&", "<|endoftext|>", "'"]
+    close(logprobs["token_logprobs"][1:3], pick(reference(GPT2, ids[:1], ids[1:]), ids[1:]))
+
+
+def test_a_mixed_batch(server):
+    check_mixed(server, GPT2, count=14, new=6, vocab=V)
+
+
+def test_arrays_replace_the_lists(server):
+    meta = server.generate([10, 11], new=3, custom=ARRAYS | {"theirs": 1}, top_logprobs_num=2)[
+        "meta_info"
+    ]
+    assert [key for key in meta if "logprob" in key or "_ext" in key] == ["logprob_arrays"]
+    assert meta["logprob_arrays"]["prompt"] == {
+        "token_ids": [],
+        "logprobs": [],
+        "top_ids": [],
+        "top_logprobs": [],
+    }
+
+
+def test_parallel_samples(server):
+    request = {"input_ids": [10, 11, 12], "new": 4, "logprob_start_len": 0, "custom": ARRAYS}
+    request["sampling"] = {"n": 3, "temperature": 1.0}
+    replies = server.generate(**request)
+    assert len({tuple(reply["output_ids"]) for reply in replies}) == 3
+    for reply in replies:
+        check_reply(GPT2, request, reply)
+
+
+def test_a_greedy_request_ignores_temperature_beside_a_sampled_one(server):
+    greedy = {"input_ids": [10, 11], "new": 8, "sampling": {"top_k": 1, "temperature": 0.7}}
+    sampled = {"input_ids": [12], "new": 12, "sampling": {"temperature": 1.3, "top_p": 0.9}}
+    check_reply(GPT2, greedy, server.generate(**greedy))
+    for request, reply in zip([sampled, greedy], server.together([sampled, greedy]), strict=True):
+        check_reply(GPT2, request, reply)
+
+
+def test_chosen_ids_join_a_running_generation(server):
+    long = {"input_ids": [10, 11], "new": 60}
+    late = {"input_ids": [12, 13], "new": 4, "token_ids_logprob": [1, 2]}
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(server.generate, **long)
+        time.sleep(0.3)
+        check_reply(GPT2, late, server.generate(**late))
+    check_reply(GPT2, long, running.result())
+
+
+@pytest.mark.parametrize("custom", [None, ARRAYS])
+def test_a_stream_is_cumulative(server, custom):
+    request = {
+        "input_ids": [10, 11, 12],
+        "new": 5,
+        "logprob_start_len": 0,
+        "top_logprobs_num": 2,
+        "custom": custom,
+    }
+    events = server.generate(**request, stream=True).split("data: ")[1:-1]
+    assert len(events) > 1
+    for event in events:
+        check_reply(GPT2, request, json.loads(event))

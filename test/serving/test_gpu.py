@@ -1,0 +1,76 @@
+"""What only a GPU shows: the kernels inside a server, its memory, and host syncs."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import (
+    GPU,
+    RETRACT,
+    check_arrays,
+    check_mixed,
+    random_ids,
+    reference,
+    serve,
+    tiny_llama,
+)
+
+from sglang_ext import score
+
+pytestmark = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+def test_a_mixed_batch_under_retraction(tiny):
+    with serve(tiny, "--skip-tokenizer-init --chunked-prefill-size 384", RETRACT) as server:
+        metas = check_mixed(server, tiny, count=32, new=32)
+        ids, extras = random_ids(513, 0), {"return_entropy": True, "return_ranks": True}
+        result = server.score(
+            ids[:1], ids[1:], top_k=20, candidate_ids=[1, 2], temperature=2, **extras
+        )
+    check_arrays(result, reference(tiny, ids[:1], ids[1:], 2), ids[1:], 20, [1, 2])
+    assert sum(meta["num_retractions"] for meta in metas) > 0
+
+
+def test_long_prompts_fit_beside_a_full_kv_pool(tmp_path):
+    vocab = 151936
+    model = tiny_llama(tmp_path, vocab_size=vocab, max_position_embeddings=4096)
+    items = [{"continuation": random_ids(4000, seed, vocab)} for seed in range(50)]
+    with serve(model, "--skip-tokenizer-init --mem-fraction-static 0.9") as server:
+        free = torch.cuda.mem_get_info()[0]
+        scores = score(server.url, items, top_k=20)
+        grown = free - torch.cuda.mem_get_info()[0]
+    assert [len(result.logprobs) for result in scores] == [4000] * 50
+    assert grown < 2**30  # one prompt's float32 logits would take 2.3 GiB
+    head = items[-1]["continuation"][:50]
+    first = {name: getattr(scores[-1], name)[:50] for name in ("token_ids", "logprobs")}
+    check_arrays(first, reference(model, [1], head), head)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_decoding_step_makes_no_host_sync(width):
+    from sglang_ext.srt.layers.logprobs import record_layout
+    from sglang_ext.srt.layers.logprobs.records import Accepted
+    from sglang_ext.srt.managers.output_logprobs import Plan
+    from sglang_ext.srt.managers.state import OutputRecords
+    from sglang_ext.srt.managers.step import Step
+
+    def req(k):
+        output = OutputRecords(4 * record_layout.words(k, 1), 1.0)
+        ext = SimpleNamespace(top_k=k, candidate_ids=[3], output=output)
+        return SimpleNamespace(ext=ext, output_ids=[], return_logprob=False)
+
+    step = Step([req(20), req(0)], deterministic=False)
+    logits = torch.randn(2 * width, 151936, device="cuda")
+    tokens = rows = torch.arange(2 * width, dtype=torch.int32, device="cuda")
+    accepted = (
+        Accepted(rows.view(2, width), torch.full_like(rows[:2], width)) if width > 1 else None
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        Plan.of(step, logits.device).record(step, logits, tokens, accepted)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    step.deliveries[0]()
+    found = record_layout.unpack(step.reqs[1].ext.output.data, 0, 1)["logprobs"]
+    torch.testing.assert_close(torch.tensor(found), logits.log_softmax(1).diagonal()[width:].cpu())
