@@ -56,7 +56,7 @@ def step_alone(targets: Targets, k: int, temperature: float) -> None:
     graph, copy = torch.cuda.CUDAGraph(), torch.empty_like(logits)
     with torch.cuda.graph(graph):
         ours()
-    variants = {
+    variants: dict[str, Any] = {
         "stock": stock,
         "ours": ours,
         "kernels": graph.replay,
@@ -143,9 +143,12 @@ def main() -> None:
     with ExitStack() as stack:
         model, draft = stack.enter_context(random_qwen3())
         speculative = {
-            "speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft,
-            "speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4,
-        }  # fmt: skip
+            "speculative_algorithm": "STANDALONE",
+            "speculative_draft_model_path": draft,
+            "speculative_num_steps": 3,
+            "speculative_eagle_topk": 1,
+            "speculative_num_draft_tokens": 4,
+        }
         pairs = {
             mode: [
                 stack.enter_context(

@@ -108,7 +108,7 @@ def full_chunk(targets: Targets, width: int, vocab: int, skewed: bool, rounds: i
         ours, stock = partial(fused_logprobs, *inputs, k), sglang_path(inputs, k)
         error, scratch = largest_error(inputs, k), scratch_mib(ours)
         rivals = interleaved_ms({"stock": stock, "compiled": partial(compiled, *inputs, k)}, 2)
-        variants = {
+        variants: dict[str, Any] = {
             "floor": lambda: hidden @ weight.T,
             "ours": ours,
             "extras": partial(ours, **EXTRAS),
@@ -126,6 +126,11 @@ def full_chunk(targets: Targets, width: int, vocab: int, skewed: bool, rounds: i
         targets.at_most(f"{name} error", error, 5e-4)
 
 
+def ten_times(run: Callable[[], object]) -> None:
+    for _ in range(10):
+        run()
+
+
 def other_row_counts(targets: Targets, width: int, vocab: int) -> None:
     hidden, weight, ids = make_inputs(10 * ROWS, width, vocab, skewed=False)
     for k in LIMITS:
@@ -133,7 +138,7 @@ def other_row_counts(targets: Targets, width: int, vocab: int) -> None:
         few: list[float] = []
         for rows in 16, 256:
             inputs = hidden[:rows], weight, ids[:rows]
-            variants = {
+            variants: dict[str, Any] = {
                 "ours": partial(fused_logprobs, *inputs, k),
                 "stock": sglang_path(inputs, k),
             }
@@ -144,7 +149,7 @@ def other_row_counts(targets: Targets, width: int, vocab: int) -> None:
         once = partial(fused_logprobs, hidden[:ROWS], weight, ids[:ROWS], k)
         tenfold = partial(fused_logprobs, hidden, weight, ids, k)
         # Equally long samples, so that both meet the same power limit.
-        ms = interleaved_ms({"once": lambda f=once: [f() for _ in range(10)], "ten": tenfold}, 3)
+        ms = interleaved_ms({"once": partial(ten_times, once), "ten": tenfold}, 3)
         growth, extra = 10 * ms["ten"] / ms["once"], scratch_mib(tenfold) - scratch_mib(once)
         row(*name, *few, growth, extra)
         targets.at_most(f"{name} time at ten times the rows", growth, 11)

@@ -79,9 +79,8 @@ def measure(stock: Engine, ours: Engine, rounds: int) -> None:
         row(k, *times, median(ms["score", k] / ms["prefill"]))
     against_stock = median(ms["score", 0] / ms["stock lists", 0])
     lists_gain = median(ms["stock lists", 32] / ms["our lists", 32])
-    print(
-        f"\nscore / stock at k=0: {against_stock:.3f}. Stock's lists / ours at k=32: {lists_gain:.2f}"
-    )
+    print(f"\nscore / stock at k=0: {against_stock:.3f}")
+    print(f"Stock's lists / ours at k=32: {lists_gain:.2f}")
     targets.at_most("score / stock, k=0", against_stock, 1)
     targets.at_most("score / prefill, k=20", median(ms["score", 20] / ms["prefill"]), 1.3)
     targets.at_most("score / prefill, k=128", median(ms["score", 128] / ms["prefill"]), 1.7)

@@ -63,7 +63,7 @@ class Params(StrictModel):
     understood: bool = Field(False, alias="_ext_understood")
 
 
-DEFAULTS = Params()
+DEFAULTS = Params.model_validate({})
 PUBLIC_KEYS = RESERVED_KEYS | {
     name for name, field in Params.model_fields.items() if not field.alias
 }
@@ -101,8 +101,8 @@ def _path(parts: Iterable[int | str]) -> str:
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, name: str) -> None:
-    outside = ids[(ids < 0) | (ids >= vocab_size)]
-    if outside.size:
+    if ids.size and (ids.min() < 0 or ids.max() >= vocab_size):
+        outside = ids[(ids < 0) | (ids >= vocab_size)]
         raise ValueError(
             f"{name}: token id {outside[0]} is outside the vocabulary, 0 to {vocab_size - 1}"
         )

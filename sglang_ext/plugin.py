@@ -55,7 +55,9 @@ PLATFORM_HOOKS = {
     "srt.layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": (
         "attention.forward_extend"
     ),
-    "srt.speculative.draft_utils.DraftBackendFactory.create_decode_backend": "attention.draft_steps",
+    "srt.speculative.draft_utils.DraftBackendFactory.create_decode_backend": (
+        "attention.draft_steps"
+    ),
     "srt.speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend": (
         "attention.draft_extend"
     ),
@@ -71,7 +73,9 @@ PLATFORM_HOOKS = {
 
 # Names that SGLang leaves as None without an accelerator, so there is nothing to wrap.
 PLATFORM_FUNCTIONS = {
-    "srt.speculative.eagle_utils.tree_speculative_sampling_target_only": "speculation.verify_sampled",
+    "srt.speculative.eagle_utils.tree_speculative_sampling_target_only": (
+        "speculation.verify_sampled"
+    ),
     "srt.speculative.eagle_utils.top_k_renorm_prob": "sampling.keep_top_k",
     "srt.speculative.eagle_utils.top_p_renorm_prob": "sampling.keep_top_p",
 }

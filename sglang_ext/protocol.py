@@ -1,5 +1,7 @@
 """The body of `POST /v1/logprobs`. Checks that need the model are in `srt.managers.endpoint`."""
 
+from array import array
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -17,21 +19,25 @@ Messages = list[dict[str, Any]]
 def _ids(value: object, dimensions: int = 1) -> np.ndarray:
     """Token ids from lists, a numpy array or an encoded array."""
     form = "a list of token ids" if dimensions == 1 else "lists of token ids, all of one length"
+    if isinstance(value, dict):
+        value = wire.decode(value)
     try:
-        ids = wire.decode(value) if isinstance(value, dict) else np.asarray(value)
-    except ValueError as error:
-        raise ValueError(str(error) if isinstance(value, dict) else f"must be {form}") from None
-    if ids.ndim != dimensions or (ids.size and ids.dtype.kind not in "iu") or _has_bool(value):
+        if isinstance(value, list | tuple):
+            ids = _row(value) if dimensions == 1 else np.stack([_row(row) for row in value])
+        else:
+            ids = np.asarray(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"must be {form}") from None
+    if ids.ndim != dimensions or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"must be {form}")
-    return ids.astype(np.int64)
+    return ids.astype(np.int64, copy=False)
 
 
-def _has_bool(value: object) -> bool:
-    """numpy would read a `true` among integers as the id 1."""
-    if not isinstance(value, list):
-        return False
-    kinds = set(map(type, value))
-    return bool in kinds or (list in kinds and any(map(_has_bool, value)))
+def _row(values: Sequence[Any]) -> np.ndarray:
+    ids = np.frombuffer(array("q", values), np.int64)
+    if any(isinstance(values[index], bool) for index in np.flatnonzero(ids <= 1)):
+        raise TypeError("a boolean is not a token id")
+    return ids
 
 
 def _text_or_ids(value: object) -> str | np.ndarray:

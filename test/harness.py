@@ -124,7 +124,7 @@ def serve(model, flags="", env=None, api_key=None):
 
 
 def tiny_llama(folder, seed=0, **overrides):
-    """Two layers, with a vocabulary that needs padding and logits as spread as a trained model's."""
+    """Two layers, a vocabulary that needs padding, and logits as spread as a trained model's."""
     settings = {
         "vocab_size": TINY_VOCAB, "hidden_size": 256, "intermediate_size": 256,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -248,9 +248,14 @@ def mixed_requests(count, new, vocab=TINY_VOCAB):
         {"return_logprob": False},
         {"logprob_start_len": 2, "top_logprobs_num": 5, "token_ids_logprob": [1, vocab - 1]},
         {"top_logprobs_num": 2, "sampling": {"temperature": 0.7}},
-        {"logprob_start_len": 1, "token_ids_logprob": [7], "custom": arrays | {"prompt_temperature": 2}, "sampling": {"temperature": 0.7}},
+        {
+            "logprob_start_len": 1,
+            "token_ids_logprob": [7],
+            "custom": arrays | {"prompt_temperature": 2},
+            "sampling": {"temperature": 0.7},
+        },
         {"logprob_start_len": 0, "top_logprobs_num": 2, "new": 0},
-    ]  # fmt: skip
+    ]
     return [
         {"input_ids": random_ids(5 + index, index, vocab), "new": new} | kinds[index % len(kinds)]
         for index in range(count)

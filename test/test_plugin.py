@@ -1,6 +1,7 @@
 """The table of hooks, the start-up check, and what an import loads."""
 
 import inspect
+import os
 import pkgutil
 import subprocess
 import sys
@@ -56,8 +57,9 @@ def test_a_missing_target_stops_the_start():
 
 
 def test_sglang_passes_our_refusal_on():
-    code = "import os; os.environ['SGLANG_RUST_SERVER'] = '1'\nfrom sglang.srt.plugins import load_plugins; load_plugins()"
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    code = "from sglang.srt.plugins import load_plugins; load_plugins()"
+    env = os.environ | {"SGLANG_RUST_SERVER": "1"}
+    run = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert run.returncode == 1 and "cannot run under SGLANG_RUST_SERVER" in run.stderr
 
 

@@ -18,7 +18,7 @@ class Line(NamedTuple):
 
 
 def read(lines: Iterable[str], name: str) -> Iterator[Line]:
-    """Blank lines are skipped. The name's suffix decides the format, or else the first line does."""
+    """Blank lines are skipped. The name's suffix decides the format, else the first line."""
     is_json = _IS_JSON.get(Path(name).suffix.lower())
     for number, line in enumerate(lines, 1):
         text = line.removesuffix("\n")

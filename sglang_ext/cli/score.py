@@ -141,7 +141,7 @@ def _score(target: Any, call: list[lines.Line], args: argparse.Namespace) -> lis
 
 @contextmanager
 def _engine(model: str) -> Iterator[Any]:
-    """An Engine whose processes print to standard error, since standard output may carry results."""
+    """An Engine whose processes print to standard error: standard output may carry results."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

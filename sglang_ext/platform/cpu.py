@@ -53,7 +53,7 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
         # Compiling SGLang's small helpers takes a minute of the first request, and gains nothing.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
 
-    def post_load_model(self, model: torch.nn.Module) -> None:
+    def post_load_model(self, model: Any) -> None:
         # GPT-2 tells its attention layers of all KV heads, rather than of this rank's.
         for layer in model.modules():
             if type(layer).__name__ == "GPT2Attention":

@@ -16,7 +16,7 @@ def link_tree(
     requests: int,
     nodes: int,
 ) -> None:
-    """Fill positions, rows and links from `tree_mask` [B, n, n]: each node's ancestors and itself."""
+    """Fill positions and links from `tree_mask` [B, n, n], each node's path from the root."""
     node = torch.arange(nodes)
     ancestors = tree_mask.view(requests, nodes, nodes).bool() & (node < node[:, None])
     parent = torch.where(ancestors, node, -1).amax(2)

@@ -63,7 +63,8 @@ def test_a_slow_reader_of_a_stream_loses_nothing(engine, models):
 
     chunks = engine.loop.run_until_complete(read())
     joined = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
-    assert len(chunks) < len(ids := joined["token_ids"].tolist()) == 30
+    ids = joined["token_ids"].tolist()
+    assert len(chunks) < len(ids) == 30
     check_arrays(joined, capped(models[0], IDS + ids)[19:-1], ids)
 
 

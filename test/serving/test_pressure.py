@@ -64,7 +64,8 @@ def test_an_incremental_stream(server, form):
     assert len(chunks) > 1
     assert [list(part["token_ids"]) for part in parts] == [chunk["output_ids"] for chunk in chunks]
     joined = {name: [row for part in parts for row in part[name]] for name in parts[0]}
-    assert len(ids := joined["token_ids"]) == 9
+    ids = joined["token_ids"]
+    assert len(ids) == 9
     check_arrays(joined, reference(GPT2, prompt, ids), ids, 2)
 
 

@@ -175,7 +175,8 @@ def test_eagle3_gets_its_hidden_states_beside_prompt_logprobs(tmp_path):
 @pytest.mark.skipif(GPU, reason="the tiny model covers the GPU")
 def test_a_small_trained_model_drafts_for_a_larger_one():
     target, prompt = "HuggingFaceTB/SmolLM2-360M-Instruct", [6403, 1980, 253, 655, 28, 665, 436]
-    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {SMOL} --max-total-tokens 2048"
+    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {SMOL}"
+    flags += " --max-total-tokens 2048"
     with serve(target, flags) as server:
         for temperature in 0, 0.7:
             request = {

@@ -89,7 +89,7 @@ class Scorer:
         check_ids(continuation, vocab_size, f"{name}.continuation")
         self._check_length(len(context) + len(continuation), name)
 
-        keys = {
+        keys: dict[str, object] = {
             "logprob_arrays": True,
             "prompt_temperature": request.temperature,
             "return_entropy": request.return_entropy,

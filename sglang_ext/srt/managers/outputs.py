@@ -1,4 +1,4 @@
-"""Results on their way from the scheduler to the tokenizer manager, in SGLang's `customized_info`."""
+"""Results on their way from the scheduler to the tokenizer manager, in `customized_info`."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

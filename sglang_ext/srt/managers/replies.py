@@ -22,13 +22,17 @@ def _shape(state: ReqState) -> tuple[int, int]:
     return state.obj.top_logprobs_num, len(state.obj.token_ids_logprob or ())
 
 
+def _no_tokens(top_k: int, candidates: int) -> Arrays:
+    return record_layout.unpack(bytearray(), top_k, candidates)
+
+
 def _output_from(state: ReqState, start: int) -> Arrays:
     """Every field of the output tokens from `start` on."""
     top_k, candidates = _shape(state)
     if (records := received(state).records) is not None:
         size = 4 * record_layout.words(top_k, candidates)
         return record_layout.unpack(records[start * size :], top_k, candidates)
-    arrays = record_layout.unpack(b"", top_k, candidates)
+    arrays = _no_tokens(top_k, candidates)
     # SGLang reports a token even for a request that generates none.
     stop = 0 if state.obj.sampling_params.get("max_new_tokens") == 0 else None
     for name, rows in {
@@ -45,9 +49,9 @@ def _output_from(state: ReqState, start: int) -> Arrays:
 
 def _finite(array: np.ndarray) -> np.ndarray:
     """Contiguous, with the lowest float32 for minus infinity."""
-    return (
-        np.maximum(array, wire.LOWEST) if array.dtype.kind == "f" else np.ascontiguousarray(array)
-    )
+    if array.dtype.kind == "f" and not array.min(initial=0) >= wire.LOWEST:
+        array = np.maximum(array, wire.LOWEST)
+    return np.ascontiguousarray(array)
 
 
 def arrays_reply(state: ReqState, params: Params, start: int) -> dict[str, Any]:
@@ -72,7 +76,7 @@ def arrays_reply(state: ReqState, params: Params, start: int) -> dict[str, Any]:
     held = received(state)
     if not held.prompt_reply:
         scored = {} if held.prompt is None else held.prompt.arrays
-        held.prompt_reply = reply(record_layout.unpack(b"", top_k, candidates) | scored)
+        held.prompt_reply = reply(_no_tokens(top_k, candidates) | scored)
         if params.last_token is not None and scored:
             held.prompt_reply["is_greedy"] = np.array_equal(scored["argmax"], scored["token_ids"])
     return {"prompt": held.prompt_reply, "output": reply(_output_from(state, start))}
@@ -99,7 +103,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _triples(logprobs: np.ndarray, ids: np.ndarray, tokenizer: Any) -> list[Any]:
-    """SGLang's `(logprob, id, text)`, nested as the arrays are. Each distinct id is decoded once."""
+    """SGLang's `(logprob, id, text)`, nested as the arrays are. An id is decoded only once."""
     flat_ids = np.broadcast_to(ids, logprobs.shape).ravel()
     texts: Any = repeat(None)
     if tokenizer is not None and flat_ids.size:
@@ -129,7 +133,7 @@ def fill_lists(state: ReqState, tokenizer: Any) -> None:
 
     if held.prompt is not None and not held.listed:
         held.listed = True
-        arrays = record_layout.unpack(b"", top_k, candidates) | held.prompt.arrays
+        arrays = _no_tokens(top_k, candidates) | held.prompt.arrays
         flat = top_k > 0 and state.obj.return_flat_raw_top_logprobs
         [(_, first_id, text)] = _triples(np.zeros(1), np.array(held.prompt.first_id), tokenizer)
         state.input_token_logprobs.append((None, first_id, text))

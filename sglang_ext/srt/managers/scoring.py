@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from sglang.srt.layers.logits_processor import LogitsMetadata
 from sglang.srt.managers.schedule_batch import Req
-from torch import Tensor, nn
+from torch import Tensor
 
 from sglang_ext.srt.layers import Logprobs, fused_logprobs
 from sglang_ext.srt.layers.logprobs import fused
@@ -66,9 +66,13 @@ def _deliver(spans: list[Span], copies: dict[str, Tensor]) -> None:
     for name, copy in copies.items():
         array, row = copy.numpy(), 0
         for _, scores, _, offset, length in spans:
-            if name not in scores.arrays:
-                scores.arrays[name] = np.empty((scores.length, *array.shape[1:]), array.dtype)
-            scores.arrays[name][offset : offset + length] = array[row : row + length]
+            part = array[row : row + length]
+            if length == scores.length:
+                scores.arrays[name] = part
+            else:
+                if name not in scores.arrays:
+                    scores.arrays[name] = np.empty((scores.length, *part.shape[1:]), part.dtype)
+                scores.arrays[name][offset : offset + length] = part
             scores.filled = offset + length
             row += length
 
@@ -104,9 +108,7 @@ def _empty_scores(req: Req, vocab_size: int) -> PromptScores:
     return PromptScores(req.logprob_start_len, ids)
 
 
-def score_fused(
-    step: Step, groups: list[Group], states: Tensor, processor: Any, head: nn.Module
-) -> None:
+def score_fused(step: Step, groups: list[Group], states: Tensor, processor: Any, head: Any) -> None:
     options = heads.fused_options(processor, head.weight)
     for group in groups:
         hidden = states.index_select(0, group.row_indices).to(head.weight.dtype)

@@ -15,13 +15,25 @@ CALLS = {
     "output only": generation(PROMPT, 55, top_logprobs_num=2),
     "one entry": generation(PROMPT, 1, **ALL | {"logprob_start_len": 4}),
     "no entry": generation(PROMPT, 1, **ALL | {"logprob_start_len": 5}),
-    "flat": generation(PROMPT, 3, **ALL, return_flat_raw_top_logprobs=True, return_flat_raw_output_top_logprobs=True),
+    "flat": generation(
+        PROMPT,
+        3,
+        **ALL,
+        return_flat_raw_top_logprobs=True,
+        return_flat_raw_output_top_logprobs=True,
+    ),
     "batch": generation([PROMPT, PROMPT[:3]], 2, logprob_start_len=[0, 1], top_logprobs_num=[1, 4]),
     "penalty": generation(PROMPT, 12, {"frequency_penalty": 1.5, "logit_bias": {"262": -3}}, **ALL),
-    "regex": generation(PROMPT, 4, {"regex": " (Paris|Rome)!", "ignore_eos": False}, top_logprobs_num=1, token_ids_logprob=[1]),
+    "regex": generation(
+        PROMPT,
+        4,
+        {"regex": " (Paris|Rome)!", "ignore_eos": False},
+        top_logprobs_num=1,
+        token_ids_logprob=[1],
+    ),
     # A tiny top-p leaves one token to draw, while logprobs stay those of the whole distribution.
     "filters": generation(PROMPT, 5, {"temperature": 0.7, "top_k": 4, "top_p": 1e-6}, **ALL),
-}  # fmt: skip
+}
 COMPLETION = {
     "model": "gpt2",
     "prompt": "One, two,",

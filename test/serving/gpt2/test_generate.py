@@ -36,11 +36,27 @@ ARRAYS = {"logprob_arrays": True}
         ({"custom": {"thinking_token_budget": 8}}, "thinking_token_budget"),
         ({"custom": {"_ext_unknown": 1}}, "_ext_unknown"),
         ({"custom": ARRAYS | {"_ext_last_token": V}, "logprob_start_len": 0}, "_ext_last_token"),
-        ({"custom": ARRAYS | {"_ext_last_token": 1}, "logprob_start_len": 0, "new": 1}, "_ext_last_token"),
-        ({"custom": ARRAYS | {"_ext_last_token": 1}, "logprob_start_len": 0, "input_ids": [1] * 1025}, "1026 tokens"),
-        ({"custom": ARRAYS | {"_ext_last_token": 1, "_ext_candidate_ids": "AAAAAA=="}, "logprob_start_len": 0}, "_ext_candidate_ids"),
+        (
+            {"custom": ARRAYS | {"_ext_last_token": 1}, "logprob_start_len": 0, "new": 1},
+            "_ext_last_token",
+        ),
+        (
+            {
+                "custom": ARRAYS | {"_ext_last_token": 1},
+                "logprob_start_len": 0,
+                "input_ids": [1] * 1025,
+            },
+            "1026 tokens",
+        ),
+        (
+            {
+                "custom": ARRAYS | {"_ext_last_token": 1, "_ext_candidate_ids": "AAAAAA=="},
+                "logprob_start_len": 0,
+            },
+            "_ext_candidate_ids",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_bad_generation_is_refused_by_name(server, request_, words):
     assert words in server.refusal("/generate", **generation(**{"input_ids": [1, 2]} | request_))
     assert len(server.generate([1], new=1)["output_ids"]) == 1

@@ -8,6 +8,7 @@ best groups; those (row, group) pairs are multiplied again; and the top k are ta
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,7 +96,8 @@ class HeadLogits:
             *self._activation(), self.factor, target_logits,
             partials, scratch, rows, len(weight), splits, stride,
             EXTRAS=wanted.entropy or wanted.ranks,
-            WIDTH=width, GROUP=_GROUP, SPLITS=_SPLITS, BAND=max(1, _BAND_BYTES // (2 * width * block_m)), **tiling,
+            WIDTH=width, GROUP=_GROUP, SPLITS=_SPLITS,
+            BAND=max(1, _BAND_BYTES // (2 * width * block_m)), **tiling,
         )  # fmt: skip
 
         floats, integers = self._empty(torch.float32, 3, rows), self._empty(torch.int32, 2, rows)
@@ -150,7 +152,7 @@ def _tiling(device: torch.device) -> tuple[int, dict[str, int]]:
     """The number of multiprocessors, and the largest tiling that their shared memory holds."""
     if device.type != "cuda":  # Triton's interpreter
         return 4, _SWEEP
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     roomy = card.shared_memory_per_block_optin >= 200 << 10
     return card.multi_processor_count, _SWEEP if roomy else _NARROW_SWEEP
 

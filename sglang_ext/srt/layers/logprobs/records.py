@@ -28,8 +28,8 @@ def step_records(
 ) -> Tensor:
     """Records [B, width, words] of `tokens` [R] under `logits` [R, V], without a host sync.
 
-    Float32 `temperatures` [B] and int64 `candidate_ids` [B, m] are per request. Rejected rows are not read, and
-    their records are undefined.
+    Float32 `temperatures` [B] and int64 `candidate_ids` [B, m] are per request.
+    Rejected rows are not read, and their records are undefined.
     """
     requests, width = (len(logits), 1) if accepted is None else accepted.rows.shape
     work = rows = None

@@ -41,9 +41,9 @@ def scan_into(
         out.logprobs if out.candidate_logprobs is None else out.candidate_logprobs,
         out.logprobs if out.entropy is None else out.entropy,
         out.argmax if out.ranks is None else out.ranks,
-        *_scratch(logits, rows, words), factor, int(isinstance(temperature, Tensor)), k, *candidates,
-        (out.entropy is not None) + 2 * (out.ranks is not None), logits.stride(0), words,
-        vocab, padded_splits,
+        *_scratch(logits, rows, words), factor, int(isinstance(temperature, Tensor)),
+        k, *candidates, (out.entropy is not None) + 2 * (out.ranks is not None),
+        logits.stride(0), words, vocab, padded_splits,
     )  # fmt: skip
 
 

@@ -119,7 +119,7 @@ def select_largest(
     positions: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Write the positions of the largest `values`, from k to `most` of them, and return how many."""
+    """Write positions of the largest `values`, from k to `most` of them. Returns the count."""
     lanes = tl.arange(0, BLOCK)
     maxima = tl.full([BLOCK], _ABSENT, tl.float32)
     for start in range(0, width, BLOCK):

@@ -16,7 +16,7 @@ SHORT_K, MAX_KERNEL_K = 32, 1024
 
 @dataclass(frozen=True)
 class Head:
-    """A language-model head: logits are `softcap * tanh(scale * (x @ weight.T + bias) / softcap)`."""
+    """A head, whose logits are `softcap * tanh(scale * (x @ weight.T + bias) / softcap)`."""
 
     weight: Tensor  # [V, H], without padding rows
     bias: Tensor | None = None
