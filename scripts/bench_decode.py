@@ -12,7 +12,7 @@ from benchmark import Targets, header, interleaved_ms, row
 from engines import VOCAB, Engine, Keep, add_options, generate, median, random_qwen3, take_turns
 
 from sglang_ext.srt.layers.logprobs import record_layout
-from sglang_ext.srt.layers.logprobs.records import Accepted, step_records
+from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
 
 PROMPTS = np.random.default_rng(0).integers(VOCAB, size=(64, 64)).tolist()
 NEW_TOKENS = 256
@@ -43,7 +43,7 @@ def step_alone(targets: Targets, k: int, temperature: float) -> None:
     output = SimpleNamespace(next_token_logits=logits)
     stock = partial(compute_spec_logprobs, batch, output, tokens, accept_index=rows)
     ours = partial(
-        step_records, logits, tokens, temperatures, k, no_candidates, Accepted(rows, lengths)
+        StepScorer(temperatures, k, no_candidates), logits, tokens, Accepted(rows, lengths)
     )
 
     stock()
@@ -137,7 +137,7 @@ def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rou
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
-    parser.set_defaults(rounds=11)
+    parser.set_defaults(rounds=9)
     args = parser.parse_args()
     targets = Targets()
     with ExitStack() as stack:

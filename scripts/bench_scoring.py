@@ -69,7 +69,7 @@ def measure(stock: Engine, ours: Engine, rounds: int) -> None:
     for name, engine in ("stock lists", stock), ("our lists", ours):
         slow |= {(name, k): (engine, partial(native, k=k)) for k in (20, 32)}
     take_turns(quick, 1)
-    ms = take_turns(quick, rounds) | take_turns(slow, max(1, rounds // 2))
+    ms = take_turns(quick, rounds) | take_turns(slow, max(1, rounds // 3))
 
     print(f"\nPlain prefill: {median(ms['prefill']):.0f} ms")
     forms = "score", "our lists", "stock lists", "stock flat"

@@ -101,7 +101,8 @@ def _path(parts: Iterable[int | str]) -> str:
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, name: str) -> None:
-    if ids.size and (ids.min() < 0 or ids.max() >= vocab_size):
+    # Read as unsigned, a negative id is too large, so one pass checks both ends.
+    if ids.size and ids.view(f"u{ids.itemsize}").max() >= vocab_size:
         outside = ids[(ids < 0) | (ids >= vocab_size)]
         raise ValueError(
             f"{name}: token id {outside[0]} is outside the vocabulary, 0 to {vocab_size - 1}"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sglang_ext.srt.layers import accepted_rows
 from sglang_ext.srt.layers.logprobs import accepted, fused
-from sglang_ext.srt.layers.logprobs.records import Accepted, step_records
+from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -85,10 +85,12 @@ def test_records_of_accepted_rows(backend, k, width):
     shape = (40, width, 151936) if GPU else (3, width, 5003)
     logits, tokens, temperatures, candidates, tree, kept = step(*shape)
     rows = tree.rows[kept].long()
+    scorer = StepScorer(temperatures, k, candidates)
+    scorer(logits.nan_to_num(), tokens)  # an earlier step of another form leaves nothing behind
     if width == 1:
-        records = step_records(logits[rows], tokens[rows], temperatures, k, candidates)[kept]
+        records = scorer(logits[rows], tokens[rows])[kept]
     else:
-        records = step_records(logits, tokens, temperatures, k, candidates, tree)[kept]
+        records = scorer(logits, tokens, tree)[kept]
 
     request, token = kept.nonzero()[:, 0], tokens[rows, None].long()
     expected = (logits[rows].double() / temperatures[request, None]).log_softmax(1)
@@ -113,18 +115,18 @@ def test_records_of_accepted_rows(backend, k, width):
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_a_step_makes_no_host_sync_and_replays_in_a_graph():
     logits, tokens, temperatures, candidates, tree, kept = step(8, 4, 151936)
-    arguments = logits, tokens, temperatures, 20, candidates, tree
-    step_records(*arguments)
+    captured, fresh = (StepScorer(temperatures, 20, candidates) for _ in range(2))
+    captured(logits, tokens, tree)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        replayed = step_records(*arguments)
+        replayed = captured(logits, tokens, tree)
     tree.lengths.clamp_(max=2)
     kept[:, 2:] = False
     logits.mul_(2)
     graph.replay()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        eager = step_records(*arguments)
+        eager = fresh(logits, tokens, tree)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(replayed[kept], eager[kept])

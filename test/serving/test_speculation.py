@@ -137,6 +137,7 @@ def random_eagle3(folder, target):
         "architectures": ["LlamaForCausalLMEagle3"],
         "num_hidden_layers": 1,
         "draft_vocab_size": TINY_VOCAB,
+        "dtype": "bfloat16",
     }
     (folder / "config.json").write_text(json.dumps(config))
     shapes = {

@@ -1,6 +1,7 @@
 """A scoring call, as a thin client of `logprob_arrays` on SGLang's own request path."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompl
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.parser.template_manager import TemplateManager
+from sglang.srt.runtime_context import get_schedule
 
 from sglang_ext import wire
 from sglang_ext.params import check_ids, pack_ids
@@ -23,7 +25,7 @@ _HELD_BACK = 6
 class Prompt(NamedTuple):
     """One item's share of a batched request."""
 
-    input_ids: list[int]
+    input_ids: np.ndarray
     logprob_start_len: int
     token_ids_logprob: list[int]
     sampling_params: dict[str, Any]
@@ -38,10 +40,15 @@ class Scorer:
 
     async def score(self, body: object, connection: Request | None = None) -> dict[str, Any]:
         """The reply to a call. Its arrays are numpy's, unless it asks for base64."""
-        request, batch = await asyncio.to_thread(self._prepare, body)
-        async with aclosing(self.manager.generate_request(batch, connection)) as replies:
-            [outputs] = [reply async for reply in replies]
-        metas = [output["meta_info"] for output in outputs]
+        request, prompts = await asyncio.to_thread(self._prepare, body)
+        tasks = [
+            asyncio.create_task(self._submit(request, part, connection)) for part in _parts(prompts)
+        ]
+        try:
+            metas = [meta for part in await asyncio.gather(*tasks) for meta in part]
+        finally:
+            for task in tasks:  # SGLang aborts what a cancelled task has sent
+                task.cancel()
         results = [_result(meta, index) for index, meta in enumerate(metas)]
         usage = {
             "prompt_tokens": sum(meta["prompt_tokens"] + 1 for meta in metas),
@@ -52,7 +59,27 @@ class Scorer:
             results = [wire.encode_arrays(result) for result in results]
         return {"results": results, "usage": usage}
 
-    def _prepare(self, body: object) -> tuple[ScoreRequest, GenerateReqInput]:
+    async def _submit(
+        self, request: ScoreRequest, prompts: list[Prompt], connection: Request | None
+    ) -> list[dict[str, Any]]:
+        batch = GenerateReqInput(
+            input_ids=[prompt.input_ids.tolist() for prompt in prompts],
+            logprob_start_len=[prompt.logprob_start_len for prompt in prompts],
+            token_ids_logprob=[prompt.token_ids_logprob for prompt in prompts],
+            sampling_params=[prompt.sampling_params for prompt in prompts],
+            return_logprob=True,
+            top_logprobs_num=request.top_k,
+            lora_path=self.route._resolve_lora_path(request.model or "", request.lora_path),
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+            routed_dp_rank=request.routed_dp_rank,
+        )
+        async with aclosing(self.manager.generate_request(batch, connection)) as replies:
+            [outputs] = [reply async for reply in replies]
+        return [output["meta_info"] for output in outputs]
+
+    def _prepare(self, body: object) -> tuple[ScoreRequest, list[Prompt]]:
+        """Check the whole call, before any of it is scheduled."""
         request, vocab_size = parse_request(body), self.manager.model_config.vocab_size
         if not self.manager.is_generation:
             raise ValueError(
@@ -63,19 +90,9 @@ class Scorer:
         if request.top_k > vocab_size:
             raise ValueError(f"top_k: must not exceed the vocabulary's size, {vocab_size}")
         _check_candidates(request.candidate_ids, vocab_size, "candidate_ids")
-        prompts = [
+        return request, [
             self._prompt(item, request, f"items[{i}]") for i, item in enumerate(request.items)
         ]
-        columns = {name: [getattr(prompt, name) for prompt in prompts] for name in Prompt._fields}
-        return request, GenerateReqInput(
-            **columns,
-            return_logprob=True,
-            top_logprobs_num=request.top_k,
-            lora_path=self.route._resolve_lora_path(request.model or "", request.lora_path),
-            cache_salt=request.cache_salt,
-            priority=request.priority,
-            routed_dp_rank=request.routed_dp_rank,
-        )
 
     def _prompt(self, item: Item, request: ScoreRequest, name: str) -> Prompt:
         try:
@@ -106,7 +123,7 @@ class Scorer:
                 )
             shared, keys["_ext_candidate_ids"] = [], pack_ids(item.candidate_ids)
         return Prompt(
-            input_ids=np.concatenate([context, continuation[:-1]]).tolist(),
+            input_ids=np.concatenate([context, continuation[:-1]]),
             logprob_start_len=len(context) - 1,
             token_ids_logprob=shared,
             sampling_params={"max_new_tokens": 0, "temperature": 0, "custom_params": keys},
@@ -119,6 +136,17 @@ class Scorer:
             limit, reason = admitted, "what the KV pool holds; see --max-total-tokens"
         if length > limit:
             raise ValueError(f"{name}: has {length} tokens, and the limit is {limit} ({reason})")
+
+
+def _parts(prompts: list[Prompt]) -> Iterator[list[Prompt]]:
+    """A prefill chunk's worth at a time, so the model starts while the rest is still being sent."""
+    chunk = get_schedule().chunked_prefill_size or 0
+    enough, start, tokens = chunk if chunk > 0 else get_schedule().max_prefill_tokens, 0, 0
+    for stop, prompt in enumerate(prompts, 1):
+        tokens += len(prompt.input_ids)
+        if tokens >= enough or stop == len(prompts):
+            yield prompts[start:stop]
+            start, tokens = stop, 0
 
 
 def _check_candidates(ids: np.ndarray | None, vocab_size: int, name: str) -> None:

@@ -13,7 +13,7 @@ from sglang.srt.managers.schedule_batch import Req
 from torch import Tensor
 
 from sglang_ext.srt.layers.logprobs import record_layout
-from sglang_ext.srt.layers.logprobs.records import Accepted, exact_records, step_records
+from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
 from sglang_ext.srt.managers.state import OutputRecords
 from sglang_ext.srt.managers.step import Step, to_device, to_host
 
@@ -37,7 +37,7 @@ class Plan:
         self.leaves_some = sum(req.return_logprob for req in reqs) > sum(
             req.return_logprob for _, req, _ in asking
         )
-        self.top_k = max((ext.top_k for _, _, ext in asking), default=0)
+        top_k = max((ext.top_k for _, _, ext in asking), default=0)
         candidates = max((len(ext.candidate_ids) for _, _, ext in asking), default=0)
         temperatures = np.ones(len(reqs), np.float32)
         candidate_ids = np.zeros((len(reqs), candidates), np.int64)
@@ -45,11 +45,13 @@ class Plan:
         for row, req, ext in asking:
             temperatures[row] = ext.output.temperature
             candidate_ids[row, : len(ext.candidate_ids)] = ext.candidate_ids
-            own, whole = (ext.top_k, len(ext.candidate_ids)), (self.top_k, candidates)
-            columns = None if own == whole else record_layout.columns(*own, within_top_k=self.top_k)
+            own, whole = (ext.top_k, len(ext.candidate_ids)), (top_k, candidates)
+            columns = None if own == whole else record_layout.columns(*own, within_top_k=top_k)
             self.takers.append((row, req, ext.output, columns))
-        self.temperatures = to_device(temperatures, device)
-        self.candidate_ids = to_device(candidate_ids, device)
+        self.scorer = StepScorer(
+            to_device(temperatures, device), top_k, to_device(candidate_ids, device)
+        )
+        self.spare: list[tuple[Tensor, np.ndarray]] = []  # host buffers that no step is using
 
     @classmethod
     def of(cls, step: Step | None, device: torch.device) -> "Plan | None":
@@ -64,23 +66,27 @@ class Plan:
     def record(
         self, step: Step, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None
     ) -> None:
-        records = step_records(
-            logits, tokens, self.temperatures, self.top_k, self.candidate_ids, accepted
-        )
-        step.deliveries.append(partial(self._deliver, to_host(records)))
+        self._send(step, self.scorer(logits, tokens, accepted))
 
     def record_exact(self, step: Step, logprobs: Tensor, tokens: Tensor) -> None:
         """Take SGLang's own logprobs, bit for bit."""
-        records = exact_records(logprobs, tokens, self.top_k, self.candidate_ids)
-        step.deliveries.append(partial(self._deliver, to_host(records)))
+        self._send(step, self.scorer.exact(logprobs, tokens))
 
-    def _deliver(self, records: Tensor) -> None:
+    def _send(self, step: Step, records: Tensor) -> None:
+        if self.spare and self.spare[-1][1].shape == records.shape:
+            buffer, array = self.spare.pop()
+            buffer.copy_(records, non_blocking=records.is_cuda)
+        else:
+            buffer = to_host(records)
+            array = buffer.numpy()
+        step.deliveries.append(partial(self._deliver, buffer, array))
+
+    def _deliver(self, buffer: Tensor, array: np.ndarray) -> None:
         """Write every slot at the request's next position, before SGLang commits the tokens.
 
         Whatever SGLang then drops (rejected drafts, a retracted step, a middle chunk's token)
         lies beyond the output's end, and is overwritten or never sent.
         """
-        array = records.numpy()
         flat, size = array.data.cast("B"), array.strides[0]
         for row, req, output, columns in self.takers:
             own = (
@@ -91,3 +97,4 @@ class Plan:
             position = len(req.output_ids) - output.sent
             if position >= 0:
                 output.data[position * output.record_bytes :] = own
+        self.spare.append((buffer, array))

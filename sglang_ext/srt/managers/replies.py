@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import islice, repeat
 from typing import Any
 
@@ -22,6 +23,7 @@ def _shape(state: ReqState) -> tuple[int, int]:
     return state.obj.top_logprobs_num, len(state.obj.token_ids_logprob or ())
 
 
+@lru_cache(maxsize=64)
 def _no_tokens(top_k: int, candidates: int) -> Arrays:
     return record_layout.unpack(bytearray(), top_k, candidates)
 
@@ -32,7 +34,7 @@ def _output_from(state: ReqState, start: int) -> Arrays:
     if (records := received(state).records) is not None:
         size = 4 * record_layout.words(top_k, candidates)
         return record_layout.unpack(records[start * size :], top_k, candidates)
-    arrays = _no_tokens(top_k, candidates)
+    arrays = dict(_no_tokens(top_k, candidates))
     # SGLang reports a token even for a request that generates none.
     stop = 0 if state.obj.sampling_params.get("max_new_tokens") == 0 else None
     for name, rows in {
@@ -49,7 +51,7 @@ def _output_from(state: ReqState, start: int) -> Arrays:
 
 def _finite(array: np.ndarray) -> np.ndarray:
     """Contiguous, with the lowest float32 for minus infinity."""
-    if array.dtype.kind == "f" and not array.min(initial=0) >= wire.LOWEST:
+    if array.dtype.kind == "f" and array.size and not array.min() >= wire.LOWEST:
         array = np.maximum(array, wire.LOWEST)
     return np.ascontiguousarray(array)
 

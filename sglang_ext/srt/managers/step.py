@@ -34,9 +34,11 @@ class Step:
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Upload without a host sync."""
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return (tensor.pin_memory() if device.type == "cuda" and array.size else tensor).to(
+        device, non_blocking=True
+    )
 
 
 def to_host(tensor: Tensor) -> Tensor:
     """Start a copy into pinned memory. It is complete when the step's deliveries run."""
-    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+    return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)

@@ -1,6 +1,7 @@
 """A decoding step's logprobs, packed (see `record_layout`) so that one copy takes them all."""
 
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -18,58 +19,84 @@ class Accepted(NamedTuple):
     lengths: Tensor  # [B]
 
 
-def step_records(
-    logits: Tensor,
-    tokens: Tensor,
-    temperatures: Tensor,
-    top_k: int,
-    candidate_ids: Tensor,
-    accepted: Accepted | None = None,
-) -> Tensor:
-    """Records [B, width, words] of `tokens` [R] under `logits` [R, V], without a host sync.
+class StepScorer:
+    """Scores the steps of one batch of requests, on one stream, without a host sync.
 
-    Float32 `temperatures` [B] and int64 `candidate_ids` [B, m] are per request.
-    Rejected rows are not read, and their records are undefined.
+    `temperatures` is float32 [B] and `candidate_ids` int64 [B, m]. A scheduler's time per step is
+    scarce, so memory and launch arguments are kept from one step to the next.
     """
-    requests, width = (len(logits), 1) if accepted is None else accepted.rows.shape
-    work = rows = None
-    if accepted is not None:
-        starts = _starts(requests, width, logits.device)
-        _, work = accepted_rows(starts, width - accepted.lengths, requests * width)
-        rows = accepted.rows.contiguous()
-    words = record_layout.words(top_k, candidate_ids.shape[1])
-    records = torch.empty(requests, width, words, dtype=torch.int32, device=logits.device)
-    if fused.has_kernels(logits, top_k):
-        from sglang_ext.srt.layers.logprobs.scan import scan_into_records
 
-        scan_into_records(records, logits, tokens, temperatures, candidate_ids, top_k, work, rows)
-        return records
+    def __init__(self, temperatures: Tensor, top_k: int, candidate_ids: Tensor) -> None:
+        self.temperatures, self.top_k, self.candidate_ids = temperatures, top_k, candidate_ids
+        self._form: Hashable = None
+        self._width = 0
 
-    slots = torch.arange(requests, device=logits.device) if work is None else work[work >= 0].long()
-    row, request = slots if rows is None else rows.view(-1)[slots], slots // width
-    records.view(-1, words)[slots] = _packed(
-        logits, row, tokens[row], temperatures[request], top_k, candidate_ids[request]
-    )
-    return records
+    def __call__(self, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None) -> Tensor:
+        """Records [B, width, words] of `tokens` [R] under `logits` [R, V], until the next call.
 
+        Rejected rows are not read, and their records are undefined.
+        """
+        width, rows_type = (
+            (1, None) if accepted is None else (accepted.rows.shape[1], accepted.rows.dtype)
+        )
+        layout = logits.shape[1], logits.stride(0), logits.data_ptr() % 16
+        form = layout, logits.dtype, tokens.dtype, rows_type
+        if form != self._form or width != self._width:
+            self._prepare(logits, width, form)
+        work = rows = None
+        if accepted is not None:
+            requests, rows = self._records.shape[0], accepted.rows.contiguous()
+            starts = _starts(requests, width, logits.device)
+            _, work = accepted_rows(starts, width - accepted.lengths, requests * width)
+        (self._scan or self._twin)(logits, tokens, work, rows)
+        return self._records
 
-def exact_records(logprobs: Tensor, tokens: Tensor, top_k: int, candidate_ids: Tensor) -> Tensor:
-    """Records [B, 1, words] that hold the very bits of `logprobs` [B, V]."""
-    rows = torch.arange(len(tokens), device=tokens.device)
-    return _packed(logprobs, rows, tokens, None, top_k, candidate_ids)[:, None]
+    def exact(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
+        """Records [B, 1, words] that hold the very bits of `logprobs` [B, V]."""
+        rows = torch.arange(len(self.temperatures), device=tokens.device)
+        return _packed(logprobs, rows, tokens[rows], None, self.top_k, self.candidate_ids)[:, None]
+
+    def _prepare(self, logits: Tensor, width: int, form: Hashable) -> None:
+        requests, candidates = self.candidate_ids.shape
+        words = record_layout.words(self.top_k, candidates)
+        self._records = logits.new_empty(requests, width, words, dtype=torch.int32)
+        self._form, self._width, self._scan = form, width, None
+        if fused.has_kernels(logits, self.top_k):
+            from sglang_ext.srt.layers.logprobs.scan import bind_scan
+
+            settings = self.temperatures, self.candidate_ids, self.top_k
+            self._scan = bind_scan(self._records, *settings, logits, form)
+
+    def _twin(
+        self, logits: Tensor, tokens: Tensor, work: Tensor | None, rows: Tensor | None
+    ) -> None:
+        slots = (
+            torch.arange(len(self._records), device=logits.device)
+            if work is None
+            else work[work >= 0]
+        )
+        row, request = slots if rows is None else rows.view(-1)[slots], slots // self._width
+        self._records.flatten(0, 1)[slots] = _packed(
+            logits,
+            row,
+            tokens[row],
+            self.temperatures[request],
+            self.top_k,
+            self.candidate_ids[request],
+        )
 
 
 def warm_up(vocab_size: int, device: torch.device | str, speculative: bool) -> None:
-    """Compile the kernels of `step_records`. Samplers differ in the type of their tokens."""
+    """Compile the kernels of `StepScorer`. Samplers differ in the type of their tokens."""
     logits = torch.zeros(1, vocab_size, device=device)
     if not fused.has_kernels(logits):
         return
+    scorer = StepScorer(logits.new_ones(1), 0, logits.new_zeros(1, 0, dtype=torch.int64))
     for dtype in torch.int32, torch.int64:
         tokens = logits.new_zeros(1, dtype=dtype)
-        arguments = logits, tokens, logits.new_ones(1), 0, logits.new_zeros(1, 0, dtype=torch.int64)
-        step_records(*arguments)
+        scorer(logits, tokens)
         if speculative and dtype == torch.int32:
-            step_records(*arguments, Accepted(tokens[None], tokens + 1))
+            scorer(logits, tokens, Accepted(tokens[None], tokens + 1))
     # The scan also reads the chunks of a head that cannot be fused.
     out = Logprobs.empty(1, Wanted(), None, logits.device)
     fused.score_logits(logits, tokens, tokens, logits.new_ones(1), None, out)

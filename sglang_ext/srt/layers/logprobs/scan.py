@@ -1,6 +1,7 @@
 """Logprobs from stored logits on the GPU: the launchers of `scan_kernels`."""
 
-import functools
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -47,32 +48,31 @@ def scan_into(
     )  # fmt: skip
 
 
-def scan_into_records(
+def bind_scan(
     records: Tensor,
-    logits: Tensor,
-    tokens: Tensor,
     temperatures: Tensor,
     candidate_ids: Tensor,
     k: int,
-    work: Tensor | None,
-    rows: Tensor | None,
-) -> None:
-    """Fill `records` [requests, width, words]; see `scan_kernels.scan_records`."""
+    logits: Tensor,
+    form: Hashable,
+) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None], None]:
+    """A function of logits, tokens, work and rows that fills `records` [requests, width, words].
+
+    All that can be is settled here, once. It serves every step of the same `form` as this one.
+    """
     (requests, width, _), vocab = records.shape, logits.shape[1]
     splits, padded_splits, words = _layout(vocab, k)
-    variant = (
-        logits.device, logits.dtype, vocab, logits.stride(0), logits.data_ptr() % 16,
-        tokens.dtype, None if rows is None else rows.dtype,
-    )  # fmt: skip
-    launch(
-        kernels.scan_records, variant, requests * width * splits,
-        logits, tokens, temperatures, candidate_ids, work, rows, records,
-        *_scratch(logits, requests * width, words), width, k, candidate_ids.shape[1],
+    run = partial(launch, kernels.scan_records, (logits.device, form), requests * width * splits)
+    rest = (
+        records, *_scratch(logits, requests * width, words), width, k, candidate_ids.shape[1],
         logits.stride(0), words, vocab, padded_splits,
     )  # fmt: skip
+    return lambda logits, tokens, work, rows: run(
+        logits, tokens, temperatures, candidate_ids, work, rows, *rest
+    )
 
 
-@functools.cache
+@cache
 def _layout(vocab: int, k: int) -> tuple[int, int, int]:
     """A row's splits, their number as a power of two, and its words of scratch memory."""
     split, group = kernels.SPLIT.value, kernels.GROUP.value
