@@ -122,10 +122,8 @@ def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rou
         for key in [("lists", 0), ("lists", 20), ("flat", 20)]
     }
     stock.run(plain), ours.run(plain)
-    for name, ms in (
-        ("ours", take_turns(mine, rounds)),
-        ("stock", take_turns(theirs, max(1, rounds // 5))),
-    ):
+    for name, variants, turns in ("ours", mine, rounds), ("stock", theirs, max(1, rounds // 3)):
+        ms = take_turns(variants, turns)
         for key, times in ms.items():
             speed, shares = len(PROMPTS) * NEW_TOKENS / median(times) * 1e3, ms[None] / times
             spread = "{:.2f} to {:.2f}".format(*np.percentile(shares, [25, 75]))

@@ -61,6 +61,8 @@ class Params(StrictModel):
     for_chat: bool = Field(False, alias="_ext_for_chat")
     # Set on the way to the scheduler, by a tokenizer manager that can read our results.
     understood: bool = Field(False, alias="_ext_understood")
+    # Set beside it if the request came with no `custom_params`, which the scheduler then restores.
+    alone: bool = Field(False, alias="_ext_alone")
 
 
 DEFAULTS = Params.model_validate({})

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -83,6 +84,8 @@ class Totals:
 def run(args: argparse.Namespace) -> None:
     if not 0 <= args.top_k <= MAX_TOP_K:
         raise ValueError(f"--top-k must be between 0 and {MAX_TOP_K}")
+    # tqdm's own lock spans processes, and prints a traceback after the Engine's shutdown.
+    tqdm.set_lock(threading.RLock())
     piped, totals = args.file == "-", Totals()
     with ExitStack() as stack:
         source = stack.enter_context(

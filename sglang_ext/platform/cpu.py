@@ -49,11 +49,9 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
         if args.nnodes == 1 and args.dist_init_addr is None:
             parallel.keep_local()
 
-    def init_backend(self) -> None:
-        # Compiling SGLang's small helpers takes a minute of the first request, and gains nothing.
-        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-
     def post_load_model(self, model: Any) -> None:
+        # Compiling SGLang's small helpers takes a minute of the first request, and gains nothing.
+        torch.compiler.set_stance("force_eager")
         # GPT-2 tells its attention layers of all KV heads, rather than of this rank's.
         for layer in model.modules():
             if type(layer).__name__ == "GPT2Attention":

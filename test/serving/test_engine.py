@@ -1,4 +1,4 @@
-"""The Python Engine, on a model with a softcap."""
+"""The Python Engine, on a model with a softcap and with SGLANG_RETURN_ORIGINAL_LOGPROB."""
 
 import asyncio
 import os
@@ -7,7 +7,16 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from harness import GPU, check_arrays, child_env, generation, logits, random_ids, tiny_llama
+from harness import (
+    GPU,
+    arrays_of,
+    check_arrays,
+    child_env,
+    generation,
+    logits,
+    random_ids,
+    tiny_llama,
+)
 
 from sglang_ext import async_score, score
 
@@ -30,7 +39,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(models):
-    with mock.patch.dict(os.environ, child_env(), clear=True):
+    with mock.patch.dict(os.environ, child_env(SGLANG_RETURN_ORIGINAL_LOGPROB="1"), clear=True):
         import sglang
 
         engine = sglang.Engine(
@@ -66,6 +75,12 @@ def test_a_slow_reader_of_a_stream_loses_nothing(engine, models):
     ids = joined["token_ids"].tolist()
     assert len(chunks) < len(ids) == 30
     check_arrays(joined, capped(models[0], IDS + ids)[19:-1], ids)
+
+
+def test_original_logprobs_ignore_the_temperature(engine, models):
+    reply = engine.generate(**generation(IDS, 6, {"temperature": 0.5}))
+    ids = reply["output_ids"]
+    check_arrays(arrays_of(reply, "output"), capped(models[0], IDS + ids)[19:-1], ids)
 
 
 def test_new_weights_give_new_values(engine, models):

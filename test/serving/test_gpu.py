@@ -33,9 +33,13 @@ def test_a_mixed_batch_under_retraction(tiny):
 
 def test_long_prompts_fit_beside_a_full_kv_pool(tmp_path):
     vocab = 151936
-    model = tiny_llama(tmp_path, vocab_size=vocab, max_position_embeddings=4096)
+    # Enough KV per token to keep the pool's slots few: SGLang copies its list of free ones.
+    wide = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
+    model = tiny_llama(tmp_path, vocab_size=vocab, max_position_embeddings=4096, **wide)
     items = [{"continuation": random_ids(4000, seed, vocab)} for seed in range(50)]
     with serve(model, "--skip-tokenizer-init --mem-fraction-static 0.9") as server:
+        # Plain prefill of the same prompts first, so that only the head's memory is new.
+        server.generate([item["continuation"] for item in items], new=1, return_logprob=False)
         free = torch.cuda.mem_get_info()[0]
         scores = score(server.url, items, top_k=20)
         grown = free - torch.cuda.mem_get_info()[0]

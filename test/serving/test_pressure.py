@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from harness import (
     GPT2,
@@ -14,6 +15,7 @@ from harness import (
     reference,
     serve,
 )
+from scipy.special import log_softmax
 
 from sglang_ext import score, wire
 
@@ -23,6 +25,7 @@ V = 50257
 @pytest.fixture(scope="module")
 def server():
     flags = "--chunked-prefill-size 16 --enable-mixed-chunk --incremental-streaming-output"
+    flags += " --enable-custom-logit-processor"
     with serve(GPT2, flags, RETRACT, api_key="key") as server:
         yield server
 
@@ -67,6 +70,23 @@ def test_an_incremental_stream(server, form):
     ids = joined["token_ids"]
     assert len(ids) == 9
     check_arrays(joined, reference(GPT2, prompt, ids), ids, 2)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_logprobs_follow_a_custom_processor(server, temperature):
+    from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
+
+    banned = int(reference(GPT2, [10, 11], [0]).argmax())
+    reply = server.generate(
+        [10, 11],
+        new=4,
+        sampling={"temperature": temperature},
+        custom={"token_ids": [banned], "logprob_arrays": True},
+        custom_logit_processor=DisallowedTokensLogitsProcessor.to_str(),
+    )
+    rows = reference(GPT2, [10, 11], reply["output_ids"], temperature or 1)
+    rows[:, banned] = -np.inf
+    check_arrays(arrays_of(reply, "output"), log_softmax(rows, 1), reply["output_ids"])
 
 
 def test_the_route_wants_the_api_key(server):

@@ -38,8 +38,9 @@ def create_req(
         return original(scheduler, recv_req, *args, **kwargs)
     options = params.parse(custom)
     public = {k: v for k, v in custom.items() if not str(k).startswith(params.PRIVATE_PREFIX)}
-    # SGLang ties a request with custom_params into a reference cycle, so leave none of ours alone.
-    sampling.custom_params = None if all(map(params.is_ours, public)) else public
+    # SGLang ties a request with custom_params into a reference cycle, so drop what nobody reads.
+    unread = all(map(params.is_ours, public)) and not recv_req.custom_logit_processor
+    sampling.custom_params = None if options.alone or unread else public
     req = original(scheduler, recv_req, *args, **kwargs)
 
     abilities: Abilities = scheduler.ext

@@ -56,9 +56,11 @@ def tokenized(
         obj.ext = params.parse(sampling.custom_params)
         validation.check_prompt(request, vocab_size)
         validation.check_params(obj.ext, request, vocab_size)
+        flat = obj.return_flat_raw_top_logprobs or obj.return_flat_raw_output_top_logprobs
+        if flat and obj.ext.logprob_arrays and not obj.ext.for_chat:
+            raise ValueError("logprob_arrays cannot be combined with return_flat_raw_top_logprobs")
         understood = bool(request.return_logprob) and not validation.unserved_option(request)
         if understood or obj.ext.understood:
-            sampling.custom_params = (sampling.custom_params or {}) | {
-                "_ext_understood": understood
-            }
+            marks = {"_ext_understood": understood, "_ext_alone": sampling.custom_params is None}
+            sampling.custom_params = (sampling.custom_params or {}) | marks
     return request

@@ -29,6 +29,7 @@ ARRAYS = {"logprob_arrays": True}
         ({"top_logprobs_num": V + 1}, "top_logprobs_num"),
         ({"logprob_start_len": -2}, "logprob_start_len"),
         ({"logprob_start_len": 9, "custom": ARRAYS}, "logprob_start_len"),
+        ({"custom": ARRAYS, "return_flat_raw_top_logprobs": True}, "return_flat_raw_top_logprobs"),
         ({"custom": {"logprob_arrays": 1}}, "logprob_arrays"),
         ({"custom": ARRAYS, "return_logprob": False}, "needs return_logprob"),
         ({"custom": {"prompt_temperature": 2}}, "needs logprob_arrays"),
