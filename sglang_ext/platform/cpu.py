@@ -74,6 +74,8 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
 
 def _check_speculation(args: Any) -> None:
+    if min(args.speculative_accept_threshold_single, args.speculative_accept_threshold_acc) < 1:
+        raise ValueError("--speculative-accept-threshold-single and -acc need a GPU.")
     if (args.speculative_algorithm or "").upper() not in _CHAIN_DRAFTERS:
         return
     if args.speculative_num_steps is None:

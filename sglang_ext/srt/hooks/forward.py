@@ -18,12 +18,12 @@ def run_batch(
 ) -> Any:
     if not any(req.ext for req in batch.reqs):
         return original(scheduler, batch, *args, **kwargs)
-    step = Step(batch.reqs[:], scheduler.ext.deterministic)
+    step = Step(batch.reqs[:], scheduler.ext.deterministic, batch.forward_mode.is_extend())
     result = step.run(original, scheduler, batch, *args, **kwargs)
     result.ext = step
     if result.delay_sample_func is not None:
         result.delay_sample_func = partial(step.run, result.delay_sample_func)
-    if batch.return_logprob and batch.forward_mode.is_extend():
+    if batch.return_logprob and step.is_prefill:
         _take_over(batch, result)
     return result
 

@@ -43,7 +43,8 @@ def sample(
         sampling_info = copy.copy(sampling_info)
         sampling_info.has_custom_logit_processor = False
         logits_output.next_token_logits = logits.clone()
-    tokens = choose(return_logprob and plan.leaves_some)
+    # Until their prefill is over, our requests still look to SGLang as if they wanted its logprobs.
+    tokens = choose(return_logprob and (plan.leaves_some or not step.is_prefill))
     plan.record(step, logits, tokens)
     return tokens
 

@@ -17,6 +17,7 @@ from torch import Tensor
 class Step:
     reqs: list[Req]
     deterministic: bool
+    is_prefill: bool = False
     # What hands results to their requests, once the copies to the host are complete.
     deliveries: list[Callable[[], None]] = field(default_factory=list)
     prompts_scored: bool = False

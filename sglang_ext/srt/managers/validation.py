@@ -29,19 +29,14 @@ def check_prompt(request: TokenizedGenerateReqInput, vocab_size: int) -> None:
 def check_params(params: Params, request: TokenizedGenerateReqInput, vocab_size: int) -> None:
     if params.logprob_arrays and not request.return_logprob:
         raise ValueError("logprob_arrays needs return_logprob (logprobs, on the chat route)")
-    for name in (
-        "prompt_temperature",
-        "return_entropy",
-        "return_ranks",
-        "last_token",
-        "candidate_ids",
-    ):
-        default = Params.model_fields[name]
-        asked = name in params.model_fields_set and (
-            default.alias or getattr(params, name) != default.default
-        )
+    for name, asked in {
+        "prompt_temperature": params.prompt_temperature != 1,
+        "return_entropy": params.return_entropy,
+        "return_ranks": params.return_ranks,
+        "_ext_last_token": params.last_token is not None,
+    }.items():
         if asked and not params.logprob_arrays:
-            raise ValueError(f"{default.alias or name} needs logprob_arrays")
+            raise ValueError(f"{name} needs logprob_arrays")
     if params.logprob_arrays and (conflict := unserved_option(request)):
         raise ValueError(f"logprob_arrays cannot be combined with {conflict}")
     if params.last_token is None:
