@@ -1,0 +1,76 @@
+"""One denoising step for a whole batch, each request under its own settings."""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from sglang_ext.srt.layers.remasking import twin
+from sglang_ext.srt.layers.remasking.settings import STRATEGIES, Settings, upload
+
+
+class Unmasker:
+    """Fixes tokens in the blocks of one batch of requests. On a GPU it makes no host sync.
+
+    Filters never part equal logits. Top-k keeps a token while fewer than k are strictly likelier,
+    and top-p while the strictly likelier ones hold less than p of what top-k kept. Greedy ties go
+    to the lowest id. NaN counts as minus infinity, and a row with nothing else gives the lowest id
+    that is not the mask's, with a logprob of minus infinity.
+    """
+
+    def __init__(
+        self, settings: Sequence[Settings], mask_id: int, device: torch.device | str
+    ) -> None:
+        device = torch.device(device)
+        self._requests, self._mask_id = len(settings), mask_id
+        self._table, self._backend = upload(settings, device), _backend(device)
+
+    def __call__(
+        self, logits: Tensor, tokens: Tensor, masked: Tensor, steps: Tensor, positions: Tensor
+    ) -> Tensor:
+        """Fix some of the `masked` [B, L] among `tokens` [B, L], in place, from `logits` [B * L, V].
+
+        `steps` [B] counts from 0 within each block, and `positions` [B, L] are absolute. Returns
+        int32 [B, L, 2]: the token that this call fixed, or -1, and the bits of its float32 logprob.
+        """
+        if (
+            tokens.shape != masked.shape
+            or tokens.dtype != torch.int64
+            or not tokens.is_contiguous()
+        ):
+            raise ValueError("tokens must be contiguous int64, of the shape of masked")
+        if not self._requests:
+            return tokens.new_empty(*tokens.shape, 2, dtype=torch.int32)
+        masked, steps = masked.bool().contiguous(), steps.long().contiguous()
+        draws = self.draw(logits, masked, steps, positions)
+        return self._backend.fix(draws, tokens, masked, steps, self._table)
+
+    def draw(self, logits: Tensor, masked: Tensor, steps: Tensor, positions: Tensor) -> Tensor:
+        """Float32 [B, L, 4]: token, logprob, confidence and entropy. Undefined unless `masked`."""
+        shape = self._requests, masked.shape[1]
+        if not (masked.shape == positions.shape == shape and steps.shape == shape[:1]):
+            raise ValueError(f"masked and positions must be {shape}, and steps {shape[:1]}")
+        if logits.shape[0] != masked.numel() or logits.stride(1) != 1:
+            raise ValueError(f"logits must be {masked.numel()} rows with a column stride of 1")
+        return self._backend.draw(
+            logits, masked.bool().contiguous(), steps.long().contiguous(),
+            positions.long().contiguous(), self._table, self._mask_id,
+        )  # fmt: skip
+
+
+def warm_up(
+    vocab_size: int, block: int, mask_id: int, device: torch.device | str, dtype: torch.dtype
+) -> None:
+    """Compile the kernels for logits of `dtype`, in rows that are aligned and rows that are not."""
+    if _backend(torch.device(device)) is twin:
+        return
+    unmasker = Unmasker([Settings(STRATEGIES[0], 1, 0.0, 0.0, 1.0, 1, 1.0, 0)], mask_id, device)
+    tokens = torch.zeros(1, block, dtype=torch.int64, device=device)
+    logits = torch.zeros(block, vocab_size // 16 * 16 + 16, dtype=dtype, device=device)
+    for start in 0, 1:
+        unmasker(logits[:, start : start + vocab_size], tokens, tokens != 0, tokens[:, 0], tokens)
+
+
+def _backend(device: torch.device) -> ModuleType:
+    return twin
