@@ -1,10 +1,11 @@
 """`score` and `async_score`, for an Engine, a TokenizerManager or a server's URL."""
 
 import asyncio
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import httpx
 import numpy as np
@@ -43,10 +44,13 @@ def score(
     input, and TimeoutError after `timeout` seconds.
     """
     if isinstance(engine_or_url, str):
-        with _http_errors(engine_or_url):
-            return _read(
-                httpx.post(**_post(engine_or_url, items, options, api_key), timeout=timeout)
-            )
+        call = _Call(engine_or_url, items, options, api_key)
+        with _http_errors(engine_or_url), httpx.Client(timeout=timeout) as client:
+            for request in call.attempts():
+                response = client.post(**request)
+                if response.status_code != httpx.codes.NOT_FOUND:
+                    break
+        return call.read(response)
     loop = getattr(engine_or_url, "loop", None)
     if loop is None or loop.is_running():
         raise TypeError(
@@ -65,9 +69,14 @@ async def async_score(
 ) -> list[Score]:
     """`score` for an event loop. It takes a TokenizerManager too."""
     if isinstance(engine_or_url, str):
+        call = _Call(engine_or_url, items, options, api_key)
         with _http_errors(engine_or_url):
             async with httpx.AsyncClient(timeout=timeout) as client:
-                return _read(await client.post(**_post(engine_or_url, items, options, api_key)))
+                for request in call.attempts():
+                    response = await client.post(**request)
+                    if response.status_code != httpx.codes.NOT_FOUND:
+                        break
+        return call.read(response)
 
     manager = getattr(engine_or_url, "tokenizer_manager", engine_or_url)
     if not hasattr(manager, "generate_request"):
@@ -86,21 +95,61 @@ def _body(items: Iterable[Mapping[str, Any]], options: dict[str, Any]) -> dict[s
     return {"items": items if isinstance(items, str | Mapping) else list(items), **options}
 
 
-def _post(
-    url: str, items: Iterable[Mapping[str, Any]], options: dict[str, Any], api_key: str | None
-) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        return wire.encode(value) if isinstance(value, np.ndarray) else value.tolist()
+class _Call:
+    """A call over HTTP. A router knows only SGLang's routes, so there it rides in `/generate`."""
 
-    try:
-        content = orjson.dumps(_body(items, options) | {"encoding": "base64"}, default=plain)
-    except orjson.JSONEncodeError as error:
-        raise ValueError(f"the request cannot be sent as JSON: {error}") from None
-    headers = {"Content-Type": "application/json"}
-    if api_key is not None:
-        headers["Authorization"] = f"Bearer {api_key}"
-    root = url.rstrip("/").removesuffix("/v1")
-    return {"url": f"{root}/v1/logprobs", "content": content, "headers": headers}
+    _routers: ClassVar[set[str]] = set()
+
+    def __init__(
+        self,
+        url: str,
+        items: Iterable[Mapping[str, Any]],
+        options: dict[str, Any],
+        api_key: str | None,
+    ) -> None:
+        def plain(value: Any) -> Any:
+            return wire.encode(value) if isinstance(value, np.ndarray) else value.tolist()
+
+        try:
+            self.body = orjson.dumps(_body(items, options) | {"encoding": "base64"}, default=plain)
+        except orjson.JSONEncodeError as error:
+            raise ValueError(f"the request cannot be sent as JSON: {error}") from None
+        self.root = url.rstrip("/").removesuffix("/v1")
+        self.headers = {"Content-Type": "application/json"}
+        if api_key is not None:
+            self.headers["Authorization"] = f"Bearer {api_key}"
+
+    def attempts(self) -> Iterator[dict[str, Any]]:
+        """Requests to try, until one finds its route."""
+        if self.root not in self._routers:
+            yield {"url": f"{self.root}/v1/logprobs", "content": self.body, "headers": self.headers}
+        carrier = {
+            # The server ignores these. They spread calls over a cache-aware router's servers.
+            "input_ids": list(hashlib.blake2b(self.body, digest_size=4).digest()),
+            "sampling_params": {
+                "max_new_tokens": 0,
+                "custom_params": {wire.CALL_KEY: self.body.decode()},
+            },
+        }
+        content = orjson.dumps(carrier)
+        yield {"url": f"{self.root}/generate", "content": content, "headers": self.headers}
+
+    def read(self, response: httpx.Response) -> list[Score]:
+        status = response.status_code
+        reply = orjson.loads(response.content) if status == httpx.codes.OK else {}
+        if "results" in reply:
+            if response.url.path.endswith("/generate"):
+                self._routers.add(self.root)
+            return [Score(**wire.decode_arrays(result)) for result in reply["results"]]
+        if status in (httpx.codes.OK, httpx.codes.NOT_FOUND):
+            raise RuntimeError(f"{self.root} runs without the sglang-ext plugin" + _WHY_NO_PLUGIN)
+        if status == httpx.codes.BAD_REQUEST and "message" in response.json():
+            raise ValueError(response.json()["message"])
+        if status == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+            raise ValueError(f"the call is too large, at {len(self.body)} bytes: split it")
+        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            raise PermissionError(f"{response.url} wants a valid API key")
+        raise RuntimeError(f"{response.url} answered {status}: {response.text}")
 
 
 @contextmanager
@@ -111,20 +160,3 @@ def _http_errors(url: str) -> Iterator[None]:
         raise TimeoutError(f"{url} did not answer in time") from error
     except httpx.TransportError as error:
         raise ConnectionError(f"cannot reach {url}: {error}") from error
-
-
-def _read(response: httpx.Response) -> list[Score]:
-    status = response.status_code
-    if status == httpx.codes.OK:
-        results = orjson.loads(response.content)["results"]
-        return [Score(**wire.decode_arrays(result)) for result in results]
-    if status == httpx.codes.BAD_REQUEST:
-        raise ValueError(response.json()["message"])
-    if status == httpx.codes.NOT_FOUND:
-        raise RuntimeError(
-            f"{response.url} is missing, so the server runs without the sglang-ext plugin"
-            + _WHY_NO_PLUGIN
-        )
-    if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-        raise PermissionError(f"{response.url} wants a valid API key")
-    raise RuntimeError(f"{response.url} answered {status}: {response.text}")

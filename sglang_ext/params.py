@@ -5,21 +5,21 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pybase64
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 PRIVATE_PREFIX = "_ext_"
-# Names kept for features that this release does not have. They are refused, not ignored.
-RESERVED_KEYS = frozenset(
+DIFFUSION_KEYS = frozenset(
     {
-        "guidance_scale", "negative_prompt", "negative_prompt_ids", "negative_messages",
-        "thinking_token_budget", "thinking_start", "thinking_end", "thinking_close",
-        "thinking_exits", "remasking_strategy", "denoising_steps", "dynamic_threshold",
-        "eb_threshold", "block_length", "return_unmask_steps",
+        "remasking_strategy", "denoising_steps", "dynamic_threshold", "eb_threshold",
+        "block_length", "return_unmask_steps",
     }
 )  # fmt: skip
-_RESERVED_BUT_OFF = {"guidance_scale": 1, "thinking_token_budget": -1}
 
 Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+GuidanceScale = Annotated[float, Field(ge=0, le=100, allow_inf_nan=False)]
+Strategy = Literal[
+    "sequential", "low_confidence_static", "low_confidence_dynamic", "entropy_bounded"
+]
 
 
 def _array_form(value: object) -> object:
@@ -32,6 +32,40 @@ def _packed_ids(value: object) -> np.ndarray:
     if not isinstance(value, str):
         raise ValueError("must be int32 values in base64")
     return np.frombuffer(pybase64.b64decode(value, validate=True), "<i4")
+
+
+def _is_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    value.encode()  # refuses a lone surrogate, which the tokenizer cannot take
+    return value
+
+
+def _ids(value: object) -> list[int]:
+    if not isinstance(value, list | tuple) or not all(map(_is_id, value)):
+        raise ValueError("must be a list of token ids")
+    return list(value)
+
+
+def _marker(value: object) -> str | list[int]:
+    if not value or not isinstance(value, str | list | tuple):
+        raise ValueError("must be text or token ids, and not empty")
+    return _text(value) if isinstance(value, str) else _ids(value)
+
+
+def _exits(value: object) -> list[str | list[int]]:
+    if not isinstance(value, list | tuple) or not all(
+        _is_id(marker) or isinstance(marker, str) for marker in value
+    ):
+        raise ValueError("must be a list of texts, or of single token ids")
+    return [[marker] if _is_id(marker) else _marker(marker) for marker in value]
+
+
+Marker = Annotated[str | list[int] | None, PlainValidator(_marker)]
 
 
 def pack_ids(ids: np.ndarray) -> str:
@@ -51,6 +85,23 @@ class Params(StrictModel):
     return_entropy: bool = False
     return_ranks: bool = False
 
+    guidance_scale: GuidanceScale = 1.0
+    negative_prompt: Annotated[str | None, PlainValidator(_text)] = None
+    negative_prompt_ids: Annotated[list[int] | None, PlainValidator(_ids)] = None
+
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**63)
+    thinking_start: Marker = None
+    thinking_end: Marker = None
+    thinking_close: Marker = None
+    thinking_exits: Annotated[list[str | list[int]] | None, PlainValidator(_exits)] = None
+
+    remasking_strategy: Strategy = "low_confidence_dynamic"
+    denoising_steps: int | None = Field(None, ge=1, lt=2**31)
+    dynamic_threshold: float = Field(0.9, ge=0, le=1)
+    eb_threshold: float = Field(0.35, ge=0, allow_inf_nan=False)
+    block_length: int | None = Field(None, ge=1, lt=2**31)
+    return_unmask_steps: bool = False
+
     # A token that is scored after the prompt and never fed, so an item may fill the window.
     last_token: int | None = Field(None, alias="_ext_last_token", ge=0)
     # Candidates for each scored token, flattened.
@@ -59,16 +110,24 @@ class Params(StrictModel):
     )
     # The chat route builds its own logprobs from SGLang's lists, and cannot serialise numpy.
     for_chat: bool = Field(False, alias="_ext_for_chat")
-    # Set on the way to the scheduler, by a tokenizer manager that can read our results.
+    # The completions route echoes the prompt, and with `hide_top` it was asked for no alternatives.
+    for_echo: bool = Field(False, alias="_ext_for_echo")
+    hide_top: bool = Field(False, alias="_ext_hide_top")
+    # The chat route continues an assistant's message, whose thinking may be over.
+    continued: bool = Field(False, alias="_ext_continued")
+
+    # The rest is set on the way to the scheduler, by a tokenizer manager that has our hooks.
     understood: bool = Field(False, alias="_ext_understood")
-    # Set beside it if the request came with no `custom_params`, which the scheduler then restores.
+    # Whether the request came with no `custom_params`, which the scheduler then restores.
     alone: bool = Field(False, alias="_ext_alone")
+    # A budget's rules as ids, and where the prompt leaves them.
+    thought: str | None = Field(None, alias="_ext_thought")
 
 
 DEFAULTS = Params.model_validate({})
-PUBLIC_KEYS = RESERVED_KEYS | {
-    name for name, field in Params.model_fields.items() if not field.alias
-}
+PUBLIC_KEYS = frozenset(
+    {"negative_messages"} | {name for name, field in Params.model_fields.items() if not field.alias}
+)
 
 
 def is_ours(key: object) -> bool:
@@ -82,9 +141,8 @@ def parse(custom_params: Mapping[str, Any] | None) -> Params:
         for key, value in (custom_params or {}).items()
         if is_ours(key) and value is not None
     }
-    for key in sorted(RESERVED_KEYS & ours.keys()):
-        if ours.pop(key) != _RESERVED_BUT_OFF.get(key):
-            raise ValueError(f"{key} is not supported by this release of sglang-ext")
+    if "negative_messages" in ours:
+        raise ValueError("negative_messages belongs at the top level of a chat request")
     try:
         return Params.model_validate(ours) if ours else DEFAULTS
     except ValidationError as error:

@@ -12,6 +12,8 @@ SGLANG_VERSION = "0.5.23"
 
 _TOKENIZER = "srt.managers.tokenizer_manager.TokenizerManager"
 _SCHEDULER = "srt.managers.scheduler.Scheduler"
+_POLICY = "srt.managers.schedule_policy"
+_BATCH = "srt.managers.schedule_batch.ScheduleBatch"
 _STREAMER = "srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
 _LOGPROBS = "srt.layers.logprob_processor"
 _SPEC = "kernels.ops.speculative"
@@ -21,19 +23,35 @@ _LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
 FEATURE_HOOKS = {
     "srt.parser.template_manager.TemplateManager.initialize_templates": "request.attach_scorer",
     "srt.entrypoints.openai.serving_base.OpenAIServingBase.handle_request": "request.handle_openai",
+    "srt.entrypoints.http_server.serve_generate_request": "request.handle_generate",
     f"{_TOKENIZER}._validate_one_request": "request.validate",
     f"{_TOKENIZER}._create_tokenized_object": "request.tokenized",
     f"{_SCHEDULER}.init_model_worker": "admission.start",
+    f"{_SCHEDULER}.get_internal_state": "admission.describe",
     f"{_SCHEDULER}._create_generation_req": "admission.create_req",
     "srt.managers.utils.validate_input_length": "admission.validate",
+    f"{_SCHEDULER}._add_request_to_queue": "schedule.enqueue",
+    f"{_POLICY}.SchedulePolicy.calc_priority": "schedule.order_queue",
+    f"{_POLICY}.PrefillAdder.add_one_req": "schedule.admit",
+    f"{_SCHEDULER}._should_defer_prefill": "schedule.defer_prefill",
+    f"{_SCHEDULER}.update_running_batch": "schedule.before_decode",
+    f"{_BATCH}._get_decode_retraction_order": "schedule.retraction_order",
+    f"{_BATCH}.retract_decode": "schedule.retract",
+    f"{_SCHEDULER}.pause_generation": "schedule.pause",
+    f"{_SCHEDULER}._fetch_waiting_reqs": "schedule.fetch_for_diffusion",
+    f"{_POLICY}.PrefillAdder._get_dllm_remain_tokens": "schedule.diffusion_chunk",
     f"{_SCHEDULER}.run_batch": "forward.run_batch",
     f"{_LOGPROBS}.InputLogprobProcessor.forward": "forward.input_logprobs",
+    "srt.model_executor.model_runner.ModelRunner.sample": "sample.guide",
     "srt.layers.sampler.Sampler.forward": "sample.sample",
     f"{_LOGPROBS}.OutputLogprobProcessor.compute_logprobs": "sample.exact_logprobs",
     "srt.speculative.eagle_utils.eagle_sample": "sample.verify",
     f"{_SCHEDULER}.process_batch_result": "output.collect",
+    f"{_STREAMER}.stream_output": "output.stream",
+    f"{_SCHEDULER}.send_abort_output": "output.send_abort",
     f"{_STREAMER}.build_additional_customized_info": "output.send",
     f"{_TOKENIZER}._handle_batch_output": "output.receive",
+    f"{_TOKENIZER}.update_request_meta_info": "output.annotate",
     f"{_TOKENIZER}.add_logprob_to_meta_info": "output.reply",
     f"{_TOKENIZER}._coalesce_streaming_chunks": "output.coalesce",
 }
@@ -80,6 +98,8 @@ PLATFORM_FUNCTIONS = {
     "srt.speculative.eagle_utils.top_p_renorm_prob": "sampling.keep_top_p",
 }
 
+applied: list[str] = []  # the targets that are hooked in this process
+
 
 def register() -> None:
     """Apply our hooks, or stop the start: SGLang would only log a failure, and serve on."""
@@ -117,9 +137,11 @@ def _register_features() -> None:
             "it extends. Unset that, or set SGLANG_EXT_DISABLE=1."
         )
     from sglang_ext.srt.managers import http, state
+    from sglang_ext.srt.managers.remasking.algorithm import Remasking
 
     apply_hooks(FEATURE_HOOKS, "sglang_ext.srt.hooks")
     setattr(*_locate(f"{_STREAMER}.has_additional_customized_info"), True)
+    getattr(*_locate("srt.dllm.algorithm.algo_name_to_cls"))["Remasking"] = Remasking
     state.add_field()
     http.add_routes()
     # SGLang's extra HTTP workers load no plugins, only this module.
@@ -137,6 +159,7 @@ def apply_hooks(table: Mapping[str, str], package: str) -> None:
     for target, original in originals.items():
         if getattr(*_locate(target)) is original:
             raise SystemExit(f"sglang-ext cannot start: SGLang did not let it hook sglang.{target}")
+        applied.append(target)
 
 
 def _locate(target: str) -> tuple[object, str]:

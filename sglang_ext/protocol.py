@@ -9,9 +9,11 @@ import numpy as np
 from pydantic import Field, PlainValidator, ValidationError
 
 from sglang_ext import wire
-from sglang_ext.params import StrictModel, Temperature, describe
+from sglang_ext.params import GuidanceScale, StrictModel, Temperature, describe
 
 MAX_TOP_K = 1024
+# Per call. A value is a scored token's top entry or candidate, and takes up to 8 bytes.
+MAX_ITEMS, MAX_TOKENS, MAX_VALUES, MAX_BODY_BYTES = 2**14, 2**22, 2**26, 2**27
 
 Messages = list[dict[str, Any]]
 
@@ -66,13 +68,13 @@ class Item(StrictModel):
 
 
 class ScoreRequest(StrictModel):
-    items: list[Item] = Field(min_length=1)
+    items: list[Item] = Field(min_length=1, max_length=MAX_ITEMS)
     top_k: int = Field(0, ge=0, le=MAX_TOP_K)
     candidate_ids: Annotated[np.ndarray, PlainValidator(partial(_ids, dimensions=1))] | None = None
     temperature: Temperature = 1.0
     return_entropy: bool = False
     return_ranks: bool = False
-    guidance_scale: float = 1.0
+    guidance_scale: GuidanceScale = 1.0
     encoding: Literal["json", "base64"] = "json"
     model: str | None = None
     lora_path: str | None = None

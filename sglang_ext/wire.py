@@ -1,13 +1,19 @@
 """Arrays in JSON: `{"dtype", "shape", "data"}`, with little-endian bytes in base64."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import orjson
 import pybase64
 
 # JSON has no minus infinity, so replies carry this in its place.
 LOWEST = float(np.finfo(np.float32).min)
+# The key of `custom_params` under which a scoring call travels through `/generate`.
+CALL_KEY = "_ext_call"
+_PIECE_BYTES = 1 << 20
+_dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def encode(array: np.ndarray) -> dict[str, Any]:
@@ -33,6 +39,39 @@ def encode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
         name: encode(value) if isinstance(value, np.ndarray) else value
         for name, value in fields.items()
     }
+
+
+def json_pieces(value: Any) -> Iterator[bytes]:
+    """`value` as JSON, about a megabyte at a time: orjson holds the GIL for all of a call."""
+    piece = bytearray()
+    for part in _json_parts(value):
+        piece += part
+        if len(piece) >= _PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece)
+
+
+def _json_parts(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict):
+        yield b"{"
+        for index, (name, member) in enumerate(value.items()):
+            yield (b"," if index else b"") + orjson.dumps(name) + b":"
+            yield from _json_parts(member)
+        yield b"}"
+    elif isinstance(value, list):
+        yield b"["
+        for index, member in enumerate(value):
+            yield b"," if index else b""
+            yield from _json_parts(member)
+        yield b"]"
+    elif isinstance(value, np.ndarray) and value.nbytes > _PIECE_BYTES:
+        rows = max(1, _PIECE_BYTES // value[0].nbytes)
+        for start in range(0, len(value), rows):
+            yield (b"," if start else b"[") + _dumps(value[start : start + rows])[1:-1]
+        yield b"]"
+    else:
+        yield _dumps(value)
 
 
 def decode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:

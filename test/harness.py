@@ -7,8 +7,6 @@ import pkgutil
 import shlex
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +17,7 @@ import httpx
 import numpy as np
 import torch
 import transformers
+from launcher import Process
 
 GPU = torch.cuda.is_available()
 # A GPU serves bfloat16, and the CPU float32.
@@ -37,6 +36,7 @@ def child_env(**extra):
         "gpt2",
         "llama",
         "llama_eagle3",
+        "sdar",
     }
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return env | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)} | extra
@@ -87,40 +87,43 @@ def generation(input_ids, new=0, sampling=None, custom=None, **fields):
     } | fields
 
 
-@contextlib.contextmanager
-def serve(model, flags="", env=None, api_key=None):
-    """`TEST_SERVER_FLAGS` adds flags, for a host that needs another attention backend, say."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    flags += f" {os.environ.get('TEST_SERVER_FLAGS', '')}" + (
-        f" --api-key {api_key}" if api_key else ""
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "sglang.launch_server",
-        "--model-path",
-        str(model),
-        "--port",
-        str(port),
-    ]
-    with tempfile.NamedTemporaryFile("r", suffix=".log", errors="replace") as log:
-        process = subprocess.Popen(
-            command + shlex.split(flags), env=child_env(**env or {}), stdout=log, stderr=log,
-            start_new_session=True,
-        )  # fmt: skip
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(module, arguments, is_ready, env=None, cold=GPU):
+    """A process that must live to the end. `is_ready` is asked with its output so far."""
+    with tempfile.NamedTemporaryFile("r", suffix=".log") as file:
+        log = functools.partial(Path(file.name).read_text, errors="replace")
+        process = Process(module, arguments, child_env(**env or {}), file.name, cold)
         try:
             deadline = time.monotonic() + 600
-            while "ready to roll" not in (text := Path(log.name).read_text(errors="replace")):
-                assert process.poll() is None and time.monotonic() < deadline, text[-6000:]
-                time.sleep(0.5)
-            yield Server(f"http://127.0.0.1:{port}", api_key)
-            assert process.poll() is None, Path(log.name).read_text(errors="replace")[-6000:]
+            while not is_ready(log()):
+                assert process.is_alive() and time.monotonic() < deadline, log()[-6000:]
+                time.sleep(0.2)
+            yield
+            assert process.is_alive(), log()[-6000:]
+        except BaseException:
+            print(log()[-6000:])
+            raise
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@contextlib.contextmanager
+def serve(model, flags="", env=None, api_key=None, cold=GPU):
+    """`TEST_SERVER_FLAGS` adds flags, for a host that needs another attention backend, say."""
+    port = free_port()
+    flags += f" --port {port} {os.environ.get('TEST_SERVER_FLAGS', '')}"
+    flags += f" --api-key {api_key}" if api_key else ""
+    arguments = ["--model-path", str(model), *shlex.split(flags)]
+    with running("sglang.launch_server", arguments, lambda log: "ready to roll" in log, env, cold):
+        yield Server(f"http://127.0.0.1:{port}", api_key)
 
 
 def tiny_llama(folder, seed=0, **overrides):

@@ -40,7 +40,7 @@ def server(tiny, adapter):
     flags = f"--skip-tokenizer-init --enable-lora --lora-paths tuned={adapter[0]}"
     # Two options ride along, to save a server: SGLang starts extra HTTP workers without plugins.
     flags += " --disable-overlap-schedule" + ("" if GPU else " --tokenizer-worker-num 2")
-    with serve(tiny, flags, {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}) as server:
+    with serve(tiny, flags, {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}, cold=True) as server:
         yield server
 
 

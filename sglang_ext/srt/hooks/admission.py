@@ -1,28 +1,71 @@
 """The scheduler, as it starts and as a request arrives."""
 
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.runtime_context import get_spec
 
 from sglang_ext import params
 from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.hooks.runtime import Runtime
+from sglang_ext.srt.layers import guidance as guidance_layer
+from sglang_ext.srt.layers import remasking as remasking_layer
 from sglang_ext.srt.layers.logprobs import records
-from sglang_ext.srt.managers import heads, output_logprobs
-from sglang_ext.srt.managers.abilities import Abilities
+from sglang_ext.srt.managers import heads, output_logprobs, validation
+from sglang_ext.srt.managers.guidance import admission as guidance
+from sglang_ext.srt.managers.remasking import admission as remasking
 from sglang_ext.srt.managers.state import ReqExt
+from sglang_ext.srt.managers.thinking import request as thinking
 
 
 def start(original: Original, scheduler: Scheduler) -> None:
     original(scheduler)
-    scheduler.ext = abilities = Abilities.of(scheduler)
-    if scheduler.is_generation and not abilities.obstacle and not abilities.deterministic:
+    Runtime.current = Runtime(scheduler)
+    if scheduler.is_generation:
         with torch.no_grad():
-            heads.warm_up(scheduler.tp_worker.model_runner.model)
-            speculative = not scheduler.spec_algorithm.is_none()
-            records.warm_up(scheduler.model_config.vocab_size, scheduler.device, speculative)
+            _warm_up(Runtime.current)
+
+
+def _warm_up(runtime: Runtime) -> None:
+    """Compile every kernel that a request may need, so that none compiles while serving."""
+    scheduler, abilities = runtime.scheduler, runtime.abilities
+    vocab_size, device = scheduler.model_config.vocab_size, scheduler.device
+    speculative = not scheduler.spec_algorithm.is_none()
+    if not abilities.obstacle and not abilities.deterministic:
+        heads.warm_up(scheduler.tp_worker.model_runner.model)
+        records.warm_up(vocab_size, device, speculative)
+    if not abilities.guidance_obstacle:
+        guidance_layer.warm_up(vocab_size, device)
+    if not abilities.budget_obstacle:
+        nodes = get_spec().speculative_num_draft_tokens if speculative else None
+        runtime.budgets.warm_up(vocab_size, nodes)
+    if runtime.remasks:
+        config = scheduler.tp_worker.dllm_algorithm
+        remasking_layer.warm_up(
+            vocab_size, config.block_size, config.mask_id, torch.device(device), torch.float32
+        )
+
+
+def describe(original: Original, scheduler: Scheduler, request: Any) -> Any:
+    """Add what `sglang-ext doctor` reports to `/server_info`."""
+    reply, abilities = original(scheduler, request), Runtime.current.abilities
+    model = scheduler.tp_worker.model_runner.model
+    reply.internal_state["sglang_ext"] = {
+        "version": version("sglang-ext"),
+        "device": str(scheduler.device),
+        "head": heads.describe(model, abilities),
+        "guidance": _served(abilities.guidance_obstacle),
+        "thinking budgets": _served(abilities.budget_obstacle),
+    }
+    return reply
+
+
+def _served(obstacle: str | None) -> str:
+    return "served" if obstacle is None else f"refused, because of {obstacle}"
 
 
 def create_req(
@@ -32,45 +75,58 @@ def create_req(
     *args: Any,
     **kwargs: Any,
 ) -> Req:
-    sampling = recv_req.sampling_params
-    custom = sampling.custom_params
-    if not (isinstance(custom, dict) and custom.get("_ext_understood") is True):
+    runtime, sampling = Runtime.current, recv_req.sampling_params
+    custom = sampling.custom_params or {}
+    if not runtime.remasks and not any(map(params.is_ours, custom)):
         return original(scheduler, recv_req, *args, **kwargs)
-    options = params.parse(custom)
-    public = {k: v for k, v in custom.items() if not str(k).startswith(params.PRIVATE_PREFIX)}
-    # SGLang ties a request with custom_params into a reference cycle, so drop what nobody reads.
-    unread = all(map(params.is_ours, public)) and not recv_req.custom_logit_processor
-    sampling.custom_params = None if options.alone or unread else public
+    ext = ReqExt(params.DEFAULTS)
+    try:
+        ext.params = params.parse(custom)
+    except ValueError as error:
+        ext.refusal = str(error)
+    public = {k: v for k, v in custom.items() if not k.startswith(params.PRIVATE_PREFIX)}
+    sampling.custom_params = None if ext.params.alone else public
     req = original(scheduler, recv_req, *args, **kwargs)
-
-    abilities: Abilities = scheduler.ext
-    if abilities.obstacle:
-        if options.logprob_arrays:
-            req.ext_refusal = (
-                f"logprob_arrays and scoring cannot be combined with {abilities.obstacle}"
-            )
-        return req
-    top_k, candidate_ids = int(recv_req.top_logprobs_num), list(recv_req.token_ids_logprob or ())
-    generates = sampling.max_new_tokens != 0
-    output = None
-    if generates and not abilities.output_obstacle:
-        output = output_logprobs.new_records(req, top_k, len(candidate_ids))
-    req.ext = ReqExt(options, top_k, candidate_ids, output, abilities.max_scored_tokens)
-    if output is not None or (options.logprob_arrays and not generates):
-        req.logprob.top_logprobs_num, req.logprob.token_ids_logprob = 0, None
-    elif options.return_entropy or options.return_ranks:
-        req.ext_refusal = (
-            f"an output's entropy and ranks cannot be combined with {abilities.output_obstacle}"
-        )
+    req.ext = ext
+    ext.refusal = ext.refusal or _take(runtime, req, recv_req)
     return req
 
 
+def _take(runtime: Runtime, req: Req, recv_req: TokenizedGenerateReqInput) -> str | None:
+    """Hand a new request to its features, or say why it cannot be served."""
+    options, abilities = req.ext.params, runtime.abilities
+    asked = options.model_fields_set & params.PUBLIC_KEYS
+    if asked and not options.understood:
+        return f"{min(asked)} cannot be served through a front end that lacks sglang-ext"
+    if runtime.remasks:
+        return remasking.accept(req, recv_req, runtime.scheduler)
+    if asked & params.DIFFUSION_KEYS:
+        return f"{min(asked & params.DIFFUSION_KEYS)} needs --dllm-algorithm Remasking"
+    if options.thought is not None:
+        if abilities.budget_obstacle:
+            return f"thinking_token_budget cannot be combined with {abilities.budget_obstacle}"
+        req.ext.thought = thinking.unpack(options.thought)
+    if options.last_token is not None:
+        req.ext.shared = recv_req.logprob_start_len
+    if options.understood and req.return_logprob and not validation.unserved_option(recv_req):
+        return output_logprobs.take_over(req, abilities)
+    return None
+
+
 def validate(original: Original, req: Req, *args: Any, **kwargs: Any) -> str | None:
-    if req.ext_refusal:
-        return req.ext_refusal
-    if req.ext is None or req.ext.params.last_token is None:
+    if req.ext is None:
         return original(req, *args, **kwargs)
-    length, limit = len(req.origin_input_ids) + 1, req.ext.max_scored_tokens + 1
-    return (
-        f"an item has {length} tokens, and this server scores {limit}" if length > limit else None
-    )
+    runtime, options = Runtime.current, req.ext.params
+    if req.ext.refusal:
+        return req.ext.refusal
+    if options.last_token is None:
+        refusal = original(req, *args, **kwargs)
+    else:
+        length, limit = len(req.origin_input_ids) + 1, runtime.abilities.max_scored_tokens + 1
+        too_long = f"an item has {length} tokens, and this server scores {limit}"
+        refusal = too_long if length > limit else None
+    if not refusal and options.guidance_scale != 1:
+        refusal = guidance.accept(req, runtime.scheduler, runtime.abilities)
+    if not refusal and runtime.remasks:
+        refusal = remasking.cap_output(req, runtime.scheduler)
+    return refusal

@@ -9,7 +9,10 @@ from sglang.srt.managers.scheduler import Scheduler
 from torch import Tensor
 
 from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.hooks.runtime import Runtime
 from sglang_ext.srt.managers import heads, scoring
+from sglang_ext.srt.managers.guidance import mixing
+from sglang_ext.srt.managers.state import logprobs_of
 from sglang_ext.srt.managers.step import Step
 
 
@@ -18,7 +21,7 @@ def run_batch(
 ) -> Any:
     if not any(req.ext for req in batch.reqs):
         return original(scheduler, batch, *args, **kwargs)
-    step = Step(batch.reqs[:], scheduler.ext.deterministic, batch.forward_mode.is_extend())
+    step = Runtime.current.launch(batch)
     result = step.run(original, scheduler, batch, *args, **kwargs)
     result.ext = step
     if result.delay_sample_func is not None:
@@ -36,11 +39,11 @@ def _take_over(batch: ScheduleBatch, result: Any) -> None:
     """
     starts = result.extend_logprob_start_len_per_req = list(result.extend_logprob_start_len_per_req)
     for row, req in enumerate(batch.reqs):
-        if req.ext is not None:
+        if (ours := logprobs_of(req)) is not None:
             starts[row] = result.extend_input_len_per_req[row]
             if req.extend_end >= len(req.origin_input_ids):
                 req.logprob_start_len = -1
-                req.return_logprob &= req.ext.output is None
+                req.return_logprob &= ours.output is None
     batch.return_logprob = any(req.return_logprob for req in batch.reqs)
 
 
@@ -52,21 +55,24 @@ def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[Log
     states, head, metadata = call["pruned_states"], call["lm_head"], call["logits_metadata"]
     get_logits, row_counts = call["get_logits_fn"], metadata.extend_logprob_pruned_lens_cpu
     groups = scoring.plan(step.reqs, row_counts, processor.vocab_size, states.device)
+    shadows = Runtime.current.pairs.shadows
+    negatives = mixing.negatives(step, shadows, row_counts, states) if shadows else None
     # A request from a front end without our hooks needs SGLang's lists.
     only_ours = all(
-        req.ext or not req.return_logprob or n == 0
+        logprobs_of(req) or not req.return_logprob or n == 0
         for req, n in zip(step.reqs, row_counts, strict=False)
     )
 
     owner = get_logits.__self__
-    if only_ours and not step.deterministic and heads.is_fusable(owner, head):
-        scoring.score_fused(step, groups, states, owner, head)
+    linear = negatives is None or not owner.final_logit_softcapping
+    if only_ours and linear and not step.deterministic and heads.is_fusable(owner, head):
+        scoring.score_fused(step, groups, states, negatives, owner, head)
         sampled = get_logits(
             states[call["sample_indices"]], head, metadata, use_logits_buffer=False
         )
         return LogprobResult(), sampled
 
-    reader = call["get_logits_fn"] = scoring.ChunkReader(step, groups, get_logits)
+    reader = call["get_logits_fn"] = scoring.ChunkReader(step, groups, negatives, get_logits)
     if only_ours:
         call["logits_metadata"] = scoring.without_rows(metadata)
     result = original(processor, **call)

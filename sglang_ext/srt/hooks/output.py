@@ -9,7 +9,10 @@ from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
 
 from sglang_ext import params
 from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.hooks.runtime import Runtime
 from sglang_ext.srt.managers import outputs, replies
+from sglang_ext.srt.managers.state import is_shadow
+from sglang_ext.srt.managers.thinking import request as thinking
 
 
 def collect(original: Original, scheduler: Scheduler, batch: ScheduleBatch, result: Any) -> Any:
@@ -20,7 +23,20 @@ def collect(original: Original, scheduler: Scheduler, batch: ScheduleBatch, resu
         for deliver in step.deliveries:
             deliver()
         step.deliveries.clear()
-    return original(scheduler, batch, result)
+    outcome = original(scheduler, batch, result)
+    if Runtime.current.pairs.shadows:
+        Runtime.current.pairs.after_result(batch)
+    return outcome
+
+
+def stream(original: Original, streamer: Any, reqs: list[Req], *args: Any, **kwargs: Any) -> None:
+    original(streamer, [req for req in reqs if not is_shadow(req)], *args, **kwargs)
+
+
+def send_abort(original: Original, scheduler: Scheduler, message: Any, req: Req) -> None:
+    if not is_shadow(req):
+        Runtime.current.pairs.end(req)
+        original(scheduler, message, req)
 
 
 def send(original: Original, streamer: Any, reqs: list[Req]) -> dict[str, list[Any]]:
@@ -32,11 +48,35 @@ def send(original: Original, streamer: Any, reqs: list[Req]) -> dict[str, list[A
 def receive(original: Original, manager: TokenizerManager, recv_obj: Any) -> Any:
     info = unwrap_from_pickle(getattr(recv_obj, "customized_info", None))
     if info is not None:
-        for rid, parcel in zip(recv_obj.rids, info.pop(outputs.KEY, ()), strict=False):
-            if parcel is not None and rid in manager.rid_to_state:
-                outputs.put_parcel(manager.rid_to_state[rid], parcel)
-        recv_obj.customized_info = info or None
+        for index, parcel in enumerate(info.pop(outputs.KEY, ())):
+            if parcel is not None and (state := manager.rid_to_state.get(recv_obj.rids[index])):
+                outputs.put_parcel(state, parcel)
+                thinking.count_closes(state, recv_obj.output_ids[index])
+        recv_obj.customized_info = info  # even if it is empty, so that SGLang calls `annotate`
     return original(manager, recv_obj)
+
+
+def annotate(
+    original: Original,
+    manager: TokenizerManager,
+    meta_info: dict[str, Any],
+    state: ReqState,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    original(manager, meta_info, state, *args, **kwargs)
+    if (held := getattr(state, "ext", None)) is None:
+        return
+    if held.thought is not None:
+        meta_info["thinking_forced"] = held.forced
+    if held.steps is not None:
+        meta_info["first_unmask_steps"] = held.steps[_stream_start(manager, state) :]
+
+
+def _stream_start(manager: TokenizerManager, state: ReqState) -> int:
+    """The first output token that this reply covers."""
+    incremental = state.obj.stream and manager.incremental_streaming_output
+    return state.last_output_offset if incremental else 0
 
 
 def reply(
@@ -57,9 +97,10 @@ def reply(
             return_text_in_logprobs, finished,
         )  # fmt: skip
     if options.logprob_arrays and (finished or state.obj.stream):
-        incremental = state.obj.stream and manager.incremental_streaming_output
-        start = state.last_output_offset if incremental else 0
+        start = _stream_start(manager, state)
         meta_info["logprob_arrays"] = replies.arrays_reply(state, options, start)
+    if options.for_echo:
+        replies.trim_echo(meta_info, state, options)
 
 
 def coalesce(
@@ -69,4 +110,7 @@ def coalesce(
     if "logprob_arrays" in out.get("meta_info", ()):
         chunks = [chunk["meta_info"]["logprob_arrays"] for chunk in out_list]
         out["meta_info"]["logprob_arrays"] = replies.join_outputs(chunks)
+    steps = [chunk.get("meta_info", {}).get("first_unmask_steps") for chunk in out_list]
+    if any(steps):
+        out["meta_info"]["first_unmask_steps"] = [step for part in steps for step in part or ()]
     return out

@@ -7,10 +7,12 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, Comple
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-from sglang_ext import params
+from sglang_ext import params, wire
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.managers import http, validation
+from sglang_ext.srt.managers import http, openai_routes, validation
 from sglang_ext.srt.managers.endpoint import Scorer
+from sglang_ext.srt.managers.guidance import request as guidance
+from sglang_ext.srt.managers.thinking import request as thinking
 
 
 def attach_scorer(
@@ -29,10 +31,17 @@ async def handle_openai(original: Original, route: Any, request: Any, raw_reques
         # FastAPI has parsed the body by now. A caller from within the process has none.
         body = getattr(raw_request, "_json", {})
         try:
-            http.lift_keys(request, body)
+            await openai_routes.adapt(request, body, route.tokenizer_manager.ext_scorer.encoder)
         except ValueError as error:
             return route.create_error_response(str(error))
     return await original(route, request, raw_request)
+
+
+async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
+    custom = isinstance(obj.sampling_params, dict) and obj.sampling_params.get("custom_params")
+    if isinstance(custom, dict) and isinstance(call := custom.get(wire.CALL_KEY), str):
+        return await http.answer(call, request)
+    return await original(obj, request)
 
 
 def validate(original: Original, manager: TokenizerManager, obj: Any, input_ids: Any) -> None:
@@ -51,16 +60,24 @@ def tokenized(
     original: Original, manager: TokenizerManager, obj: Any, *args: Any, **kwargs: Any
 ) -> Any:
     request = original(manager, obj, *args, **kwargs)
-    if isinstance(obj, GenerateReqInput):
-        sampling, vocab_size = request.sampling_params, manager.model_config.vocab_size
-        obj.ext = params.parse(sampling.custom_params)
-        validation.check_prompt(request, vocab_size)
-        validation.check_params(obj.ext, request, vocab_size)
-        flat = obj.return_flat_raw_top_logprobs or obj.return_flat_raw_output_top_logprobs
-        if flat and obj.ext.logprob_arrays and not obj.ext.for_chat:
-            raise ValueError("logprob_arrays cannot be combined with return_flat_raw_top_logprobs")
-        understood = bool(request.return_logprob) and not validation.unserved_option(request)
-        if understood or obj.ext.understood:
-            marks = {"_ext_understood": understood, "_ext_alone": sampling.custom_params is None}
-            sampling.custom_params = (sampling.custom_params or {}) | marks
+    if not isinstance(obj, GenerateReqInput):
+        return request
+    sampling, vocab_size = request.sampling_params, manager.model_config.vocab_size
+    custom = sampling.custom_params
+    obj.ext = options = params.parse(custom)
+    validation.check_custom_params(custom, options)
+    validation.check_prompt(request, vocab_size)
+    validation.check_params(options, request, vocab_size)
+    flat = obj.return_flat_raw_top_logprobs or obj.return_flat_raw_output_top_logprobs
+    if flat and options.logprob_arrays and not options.for_chat:
+        raise ValueError("logprob_arrays cannot be combined with return_flat_raw_top_logprobs")
+    if options is params.DEFAULTS and not request.return_logprob:
+        return request
+
+    keys: dict[str, Any] = {"_ext_understood": True, "_ext_alone": custom is None}
+    keys |= guidance.resolve(options, request, manager.ext_scorer.encoder, vocab_size)
+    if options.thinking_token_budget >= 0:
+        thought = thinking.resolve(options, request, manager)
+        obj.ext, keys["_ext_thought"] = options.model_copy(update={"thought": thought}), thought
+    sampling.custom_params = (custom or {}) | keys
     return request

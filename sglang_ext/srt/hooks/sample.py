@@ -1,16 +1,34 @@
-"""Where tokens are chosen: the sampler, and a speculative step's verification."""
+"""Where tokens are chosen: the sampler, and a speculative step's verification.
+
+The order is guidance, SGLang's penalties and masks, the budget, the draw, and then logprobs.
+"""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.sampler import Sampler
 from torch import Tensor
 
 from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.hooks.runtime import Launch, Runtime
 from sglang_ext.srt.layers.logprobs.records import Accepted
 from sglang_ext.srt.managers.output_logprobs import Plan
 from sglang_ext.srt.managers.step import Step
+from sglang_ext.srt.managers.thinking.forcing import Forcing
+
+
+def guide(
+    original: Original, runner: Any, logits_output: LogitsProcessorOutput, forward_batch: Any
+) -> Tensor:
+    if (step := Launch.running()) is None:
+        return original(runner, logits_output, forward_batch)
+    step.input_ids = forward_batch.input_ids
+    if step.mix is None:
+        return original(runner, logits_output, forward_batch)
+    step.mix.before_sampling(logits_output.next_token_logits)
+    tokens = original(runner, logits_output, forward_batch)
+    return step.mix.after_sampling(tokens, Runtime.current.scheduler.future_map)
 
 
 def sample(
@@ -30,18 +48,23 @@ def sample(
             sampler, logits_output, sampling_info, with_logprobs, *lists, *args, **kwargs
         )
 
-    step, logits = Step.current, logits_output.next_token_logits
+    step, logits = Launch.running(), logits_output.next_token_logits
     plan = Plan.of(step, logits.device)
-    if step is None or plan is None:
+    if step is None or (plan is None and step.forcing is None):
         return choose(return_logprob)
-    if step.deterministic:
-        return choose(True)  # `exact_logprobs` takes SGLang's own
-
-    # Logprobs follow custom processors, and sampling then overwrites its logits.
-    if sampling_info.has_custom_logit_processor or not sampling_info.is_all_greedy:
+    if sampling_info.has_custom_logit_processor or not (
+        plan is None or sampling_info.is_all_greedy
+    ):
+        # Budgets and logprobs follow custom processors, and SGLang's repair of NaN.
         logits = sampler._preprocess_logits(logits, sampling_info)
         sampling_info = copy.copy(sampling_info)
         sampling_info.has_custom_logit_processor = False
+    if step.forcing is not None:
+        step.forcing.force(logits, step.input_ids)
+    if plan is None or step.deterministic:
+        return choose(return_logprob or plan is not None)  # `exact_logprobs` takes SGLang's own
+
+    if not sampling_info.is_all_greedy:  # sampling overwrites its logits
         logits_output.next_token_logits = logits.clone()
     # Until their prefill is over, our requests still look to SGLang as if they wanted its logprobs.
     tokens = choose(return_logprob and (plan.leaves_some or not step.is_prefill))
@@ -62,11 +85,29 @@ def verify(
     verify_input: Any,
     batch: Any,
     logits_output: LogitsProcessorOutput,
+    grammar_mask: Any = None,
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tokens, lengths, rows = original(verify_input, batch, logits_output, *args, **kwargs)
-    step = Step.current
+    step = Launch.running()
+    forcing = None if step is None else step.forcing
+    mask = grammar_mask if forcing is None else _LastMask(grammar_mask, forcing, verify_input)
+    tokens, lengths, rows = original(verify_input, batch, logits_output, mask, *args, **kwargs)
+    if forcing is not None:
+        forcing.commit(verify_input.draft_token_num, rows, lengths)
     if step is not None and (plan := Plan.of(step, tokens.device)):
         plan.record(step, logits_output.next_token_logits, tokens, Accepted(rows, lengths))
     return tokens, lengths, rows
+
+
+class _LastMask(NamedTuple):
+    """Passed as the grammar's mask, which SGLang applies last: nothing can mask a forced token."""
+
+    grammar: Any
+    forcing: Forcing
+    drafts: Any
+
+    def apply(self, logits: Tensor) -> None:
+        if self.grammar is not None:
+            self.grammar.apply(logits)
+        self.forcing.force_drafts(logits, self.drafts)

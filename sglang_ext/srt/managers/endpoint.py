@@ -1,9 +1,8 @@
 """A scoring call, as a thin client of `logprob_arrays` on SGLang's own request path."""
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from fastapi import HTTPException, Request
@@ -15,20 +14,14 @@ from sglang.srt.runtime_context import get_schedule
 
 from sglang_ext import wire
 from sglang_ext.params import check_ids, pack_ids
-from sglang_ext.protocol import Item, ScoreRequest, parse_request
+from sglang_ext.protocol import MAX_TOKENS, MAX_VALUES, Item, ScoreRequest, parse_request
+from sglang_ext.srt.managers import batching
 from sglang_ext.srt.managers.items import ItemEncoder
 
 # SGLang's `max_req_input_len` lies this far below the smaller of the window and the KV pool.
 _HELD_BACK = 6
-
-
-class Prompt(NamedTuple):
-    """One item's share of a batched request."""
-
-    input_ids: np.ndarray
-    logprob_start_len: int
-    token_ids_logprob: list[int]
-    sampling_params: dict[str, Any]
+# Per replica: enough to keep it busy, while other clients' requests get a turn in the queue.
+_PARTS_IN_FLIGHT = 16
 
 
 class Scorer:
@@ -40,28 +33,39 @@ class Scorer:
 
     async def score(self, body: object, connection: Request | None = None) -> dict[str, Any]:
         """The reply to a call. Its arrays are numpy's, unless it asks for base64."""
-        request, prompts = await asyncio.to_thread(self._prepare, body)
-        tasks = [
-            asyncio.create_task(self._submit(request, part, connection)) for part in _parts(prompts)
-        ]
+        request, parts = await asyncio.to_thread(self._prepare, body)
+        metas: list[Any] = [None] * len(request.items)
+        queue = iter(parts)
+
+        async def send_parts() -> None:
+            for part in queue:
+                replies = await self._submit(request, part, connection)
+                for prompt, meta in zip(part.prompts, replies, strict=True):
+                    metas[prompt.item] = _checked(meta, prompt.item)
+
+        senders = []
         try:
-            metas = [meta for part in await asyncio.gather(*tasks) for meta in part]
+            for _ in range(min(len(parts), _PARTS_IN_FLIGHT * self._replicas)):
+                senders.append(asyncio.create_task(send_parts()))
+                await asyncio.sleep(0)  # lets other routes answer between parts
+            await asyncio.gather(*senders)
         finally:
-            for task in tasks:  # SGLang aborts what a cancelled task has sent
-                task.cancel()
-        results = [_result(meta, index) for index, meta in enumerate(metas)]
+            for sender in senders:  # SGLang aborts what a cancelled task has sent
+                sender.cancel()
+        results = [_result(meta) for meta in metas]
         usage = {
             "prompt_tokens": sum(meta["prompt_tokens"] + 1 for meta in metas),
             "cached_tokens": sum(meta["cached_tokens"] for meta in metas),
             "scored_tokens": sum(len(result["token_ids"]) for result in results),
         }
         if request.encoding == "base64":
-            results = [wire.encode_arrays(result) for result in results]
+            results = await asyncio.to_thread(list, map(wire.encode_arrays, results))
         return {"results": results, "usage": usage}
 
     async def _submit(
-        self, request: ScoreRequest, prompts: list[Prompt], connection: Request | None
+        self, request: ScoreRequest, part: batching.Part, connection: Request | None
     ) -> list[dict[str, Any]]:
+        prompts = part.prompts
         batch = GenerateReqInput(
             input_ids=[prompt.input_ids.tolist() for prompt in prompts],
             logprob_start_len=[prompt.logprob_start_len for prompt in prompts],
@@ -72,29 +76,42 @@ class Scorer:
             lora_path=self.route._resolve_lora_path(request.model or "", request.lora_path),
             cache_salt=request.cache_salt,
             priority=request.priority,
-            routed_dp_rank=request.routed_dp_rank,
+            routed_dp_rank=request.routed_dp_rank if part.replica is None else part.replica,
         )
         async with aclosing(self.manager.generate_request(batch, connection)) as replies:
             [outputs] = [reply async for reply in replies]
         return [output["meta_info"] for output in outputs]
 
-    def _prepare(self, body: object) -> tuple[ScoreRequest, list[Prompt]]:
+    def _prepare(self, body: object) -> tuple[ScoreRequest, list[batching.Part]]:
         """Check the whole call, before any of it is scheduled."""
         request, vocab_size = parse_request(body), self.manager.model_config.vocab_size
         if not self.manager.is_generation:
             raise ValueError(
                 "scoring needs a language model, and this server has an embedding model"
             )
-        if request.guidance_scale != 1:
-            raise ValueError("guidance_scale is not supported by this release of sglang-ext")
         if request.top_k > vocab_size:
             raise ValueError(f"top_k: must not exceed the vocabulary's size, {vocab_size}")
         _check_candidates(request.candidate_ids, vocab_size, "candidate_ids")
-        return request, [
-            self._prompt(item, request, f"items[{i}]") for i, item in enumerate(request.items)
-        ]
+        prompts, tokens, values = [], 0, 0
+        for index, item in enumerate(request.items):
+            prompts.append(prompt := self._prompt(item, request, index))
+            tokens += len(prompt.input_ids) + 1
+            candidates = len(prompt.token_ids_logprob)
+            candidates += 0 if item.candidate_ids is None else item.candidate_ids.shape[1]
+            scored = len(prompt.input_ids) - prompt.logprob_start_len
+            values += scored * (request.top_k + candidates)
+            _check_size(tokens, values, index)
+        chunk = get_schedule().chunked_prefill_size or 0
+        chunk = chunk if chunk > 0 else get_schedule().max_prefill_tokens
+        replicas = self._replicas if request.routed_dp_rank is None else 1
+        return request, batching.parts(prompts, chunk, replicas)
 
-    def _prompt(self, item: Item, request: ScoreRequest, name: str) -> Prompt:
+    @property
+    def _replicas(self) -> int:
+        return max(1, self.manager.elastic_worker_count)
+
+    def _prompt(self, item: Item, request: ScoreRequest, index: int) -> batching.Prompt:
+        name = f"items[{index}]"
         try:
             context, continuation = self.encoder.encode(item, request)
         except ValueError as error:
@@ -113,6 +130,11 @@ class Scorer:
             "return_ranks": request.return_ranks,
             "_ext_last_token": int(continuation[-1]),
         }
+        if request.guidance_scale != 1:
+            negative = self._negative(item, request, context, f"{name}.negative_context")
+            self._check_length(len(negative) + len(continuation), f"{name}.negative_context")
+            keys["guidance_scale"] = request.guidance_scale
+            keys["negative_prompt_ids"] = negative.tolist()
         shared = [] if request.candidate_ids is None else request.candidate_ids.tolist()
         if item.candidate_ids is not None:
             _check_candidates(item.candidate_ids, vocab_size, f"{name}.candidate_ids")
@@ -122,12 +144,25 @@ class Scorer:
                     f"continuation of {len(continuation)} tokens"
                 )
             shared, keys["_ext_candidate_ids"] = [], pack_ids(item.candidate_ids)
-        return Prompt(
+        return batching.Prompt(
+            item=index,
             input_ids=np.concatenate([context, continuation[:-1]]),
             logprob_start_len=len(context) - 1,
             token_ids_logprob=shared,
             sampling_params={"max_new_tokens": 0, "temperature": 0, "custom_params": keys},
         )
+
+    def _negative(
+        self, item: Item, request: ScoreRequest, context: np.ndarray, name: str
+    ) -> np.ndarray:
+        if item.negative_context is None:
+            return context[-1:]
+        try:
+            negative = self.encoder.context(item.negative_context, request)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+        check_ids(negative, self.manager.model_config.vocab_size, name)
+        return negative
 
     def _check_length(self, length: int, name: str) -> None:
         window, admitted = self.manager.context_len, self.manager.max_req_input_len
@@ -138,15 +173,13 @@ class Scorer:
             raise ValueError(f"{name}: has {length} tokens, and the limit is {limit} ({reason})")
 
 
-def _parts(prompts: list[Prompt]) -> Iterator[list[Prompt]]:
-    """A prefill chunk's worth at a time, so the model starts while the rest is still being sent."""
-    chunk = get_schedule().chunked_prefill_size or 0
-    enough, start, tokens = chunk if chunk > 0 else get_schedule().max_prefill_tokens, 0, 0
-    for stop, prompt in enumerate(prompts, 1):
-        tokens += len(prompt.input_ids)
-        if tokens >= enough or stop == len(prompts):
-            yield prompts[start:stop]
-            start, tokens = stop, 0
+def _check_size(tokens: int, values: int, index: int) -> None:
+    for count, limit, what in (
+        (tokens, MAX_TOKENS, "tokens"),
+        (values, MAX_VALUES, "values (scored tokens x (top_k + candidates))"),
+    ):
+        if count > limit:
+            raise ValueError(f"items[{index}]: takes the call past its limit of {limit} {what}")
 
 
 def _check_candidates(ids: np.ndarray | None, vocab_size: int, name: str) -> None:
@@ -156,9 +189,13 @@ def _check_candidates(ids: np.ndarray | None, vocab_size: int, name: str) -> Non
         check_ids(ids, vocab_size, name)
 
 
-def _result(meta: dict[str, Any], index: int) -> dict[str, Any]:
-    fields = meta["logprob_arrays"]["prompt"]
-    if "is_greedy" not in fields:
+def _checked(meta: dict[str, Any], index: int) -> dict[str, Any]:
+    if "is_greedy" not in meta["logprob_arrays"]["prompt"]:
         raise HTTPException(503, f"items[{index}] was aborted before it was scored")
+    return meta
+
+
+def _result(meta: dict[str, Any]) -> dict[str, Any]:
+    fields = meta["logprob_arrays"]["prompt"]
     total = max(float(fields["logprobs"].sum(dtype=np.float64)), wire.LOWEST)
     return fields | {"sum_logprob": total, "weight_version": meta["weight_version"]}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sglang_ext.srt.layers import VocabShard
 from sglang_ext.srt.layers.logprobs import fused
+from sglang_ext.srt.managers.abilities import Abilities
 
 _HEAD_METHODS = ("_get_logits", "_compute_lm_head", "_copy_logits_to_buffer")
 
@@ -50,13 +51,30 @@ def fused_options(processor: LogitsProcessor, weight: Tensor) -> dict[str, Any]:
 
 
 def warm_up(model: nn.Module) -> None:
-    """Compile the head's kernels. A model names its head `lm_head`, or ties its embedding."""
+    if (found := _fusable_head(model)) and fused.runs_kernels(found[1], found[1]):
+        fused.warm_up(found[1], **fused_options(*found))
+
+
+def describe(model: nn.Module, abilities: Abilities) -> str:
+    """The path that prompt logprobs take."""
+    if abilities.obstacle:
+        return f"SGLang's lists, because of {abilities.obstacle}"
+    if abilities.deterministic:
+        return "SGLang's chunks and arithmetic, because of a deterministic mode"
+    if (found := _fusable_head(model)) is None:
+        return "SGLang's chunks, because of LoRA, quantisation, DP attention or an overridden head"
+    return "fused, in " + (
+        "Triton" if fused.runs_kernels(found[1], found[1]) else "blocked PyTorch"
+    )
+
+
+def _fusable_head(model: nn.Module) -> tuple[LogitsProcessor, Tensor] | None:
+    """A model names its head `lm_head`, or ties its embedding."""
     for owner in model.modules():
         processor = getattr(owner, "logits_processor", None)
         head = getattr(owner, "lm_head", None)
         if head is None:
             head = getattr(getattr(owner, "model", None), "embed_tokens", None)
         if isinstance(processor, LogitsProcessor) and head is not None:
-            if is_fusable(processor, head) and fused.runs_kernels(head.weight, head.weight):
-                fused.warm_up(head.weight, **fused_options(processor, head.weight))
-            return
+            return (processor, head.weight) if is_fusable(processor, head) else None
+    return None

@@ -1,46 +1,72 @@
-"""Our route, and our keys in the bodies of the OpenAI routes."""
+"""Scoring over HTTP: our route, and the same call inside `/generate`, which routers pass on."""
 
+import asyncio
+from collections.abc import Awaitable
+from http import HTTPStatus
 from typing import Any
 
 import orjson
 from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
 from sglang.srt.entrypoints import http_server
-from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
-from sglang.srt.utils.json_response import orjson_response
 
-from sglang_ext import params
+from sglang_ext import wire
+from sglang_ext.protocol import MAX_BODY_BYTES
+from sglang_ext.srt.managers import openai_routes
 
 
 def add_routes() -> None:
-    """The route goes on the app itself, since trainers serve that object with their own uvicorn."""
-    http_server.app.add_api_route(
-        "/v1/logprobs",
-        logprobs,
+    """Routes go on the app itself, since trainers serve that object with their own uvicorn."""
+    app, json_only = http_server.app, [Depends(http_server.validate_json_request)]
+    app.add_api_route("/v1/logprobs", logprobs, methods=["POST"], dependencies=json_only)
+    app.add_api_route(
+        "/v1/completions",
+        openai_routes.completions,
         methods=["POST"],
-        dependencies=[Depends(http_server.validate_json_request)],
+        dependencies=json_only,
+        include_in_schema=False,
     )
+    app.router.routes.insert(0, app.router.routes.pop())  # ahead of SGLang's, which it wraps
 
 
 async def logprobs(request: Request) -> Response:
     """Score continuations after their contexts."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            break
+    return await answer(body, request)
+
+
+async def answer(body: bytearray | str, request: Request) -> Response:
     scorer = http_server.get_global_state().tokenizer_manager.ext_scorer
+    if len(body) > MAX_BODY_BYTES:
+        return scorer.route.create_error_response(
+            f"the request is larger than the limit of {MAX_BODY_BYTES} bytes",
+            status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE.value,
+        )
     try:
-        return orjson_response(await scorer.score(orjson.loads(await request.body()), request))
+        reply = await _while_connected(scorer.score(orjson.loads(body), request), request)
     except ValueError as error:
         return scorer.route.create_error_response(str(error))
+    # Starlette draws the pieces in a thread, so other routes answer in between.
+    return StreamingResponse(wire.json_pieces(reply), media_type="application/json")
 
 
-def lift_keys(request: CompletionRequest | ChatCompletionRequest, body: dict[str, Any]) -> None:
-    """Move our keys from the top level of `body`, where pydantic drops them, to `custom_params`."""
-    custom = dict(request.custom_params or {})
-    for key in params.PUBLIC_KEYS & body.keys():
-        if body[key] is not None and custom.setdefault(key, body[key]) != body[key]:
-            raise ValueError(f"{key} has one value at the top level and another in custom_params")
-    if params.parse(custom).logprob_arrays:
-        if not getattr(request, "return_meta_info", False):
-            raise ValueError(
-                "logprob_arrays come back in meta_info: use /generate, or the chat route with "
-                "return_meta_info"
-            )
-        custom["_ext_for_chat"] = True
-    request.custom_params = custom or request.custom_params
+async def _while_connected(work: Awaitable[Any], request: Request) -> Any:
+    """SGLang looks for a lost client only when an item has waited for seconds."""
+
+    async def disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = asyncio.ensure_future(work), asyncio.ensure_future(disconnect())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not tasks[0].done():
+            raise ValueError("the client disconnected")
+        return tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()

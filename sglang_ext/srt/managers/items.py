@@ -1,4 +1,4 @@
-"""A scoring item's context and continuation, as token ids."""
+"""Contexts and continuations, as token ids."""
 
 from functools import cached_property
 from typing import Any
@@ -21,13 +21,17 @@ class ItemEncoder:
         context, continuation = item.context, item.continuation
         if isinstance(context, str) and context and isinstance(continuation, str) and continuation:
             context, continuation = self._split(context, continuation)
-        elif isinstance(context, str):
-            context = self._text(context, special=True) if context else np.zeros(0, np.int64)
-        elif isinstance(context, list):
-            context = self._chat(context, request)
         if isinstance(continuation, str):
             continuation = self._text(continuation, special=False)
-        return context if len(context) else np.array([self._start_token]), continuation
+        return self.context(context, request), continuation
+
+    def context(self, context: str | np.ndarray | Messages, options: Any = None) -> np.ndarray:
+        """Its ids, never empty. Messages take `tools` and `chat_template_kwargs` from `options`."""
+        if isinstance(context, str):
+            context = self._text(context, special=True) if context else np.zeros(0, np.int64)
+        elif isinstance(context, list):
+            context = self._chat(context, options)
+        return context if len(context) else np.array([self._start_token])
 
     def _split(self, context: str, continuation: str) -> tuple[np.ndarray, np.ndarray | str]:
         """Encode the two together, so that the boundary falls where the model would put it."""
@@ -43,7 +47,7 @@ class ItemEncoder:
     def _text(self, text: str, special: bool) -> np.ndarray:
         return np.array(self._tokenizer.encode(text, add_special_tokens=special), np.int64)
 
-    def _chat(self, messages: Messages, request: ScoreRequest) -> np.ndarray:
+    def _chat(self, messages: Messages, request: Any) -> np.ndarray:
         chat = ChatCompletionRequest(
             messages=messages,
             tools=request.tools,

@@ -14,11 +14,30 @@ from torch import Tensor
 
 from sglang_ext.srt.layers.logprobs import record_layout
 from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
-from sglang_ext.srt.managers.state import OutputRecords
+from sglang_ext.srt.managers.abilities import Abilities
+from sglang_ext.srt.managers.state import LogprobState, OutputRecords, logprobs_of
 from sglang_ext.srt.managers.step import Step, to_device, to_host
 
 
-def new_records(req: Req, top_k: int, candidates: int) -> OutputRecords:
+def take_over(req: Req, abilities: Abilities) -> str | None:
+    """Make a new request's logprobs ours, as far as this server allows, or say why it fails."""
+    options = req.ext.params
+    if abilities.obstacle:
+        refusal = f"logprob_arrays and scoring cannot be combined with {abilities.obstacle}"
+        return refusal if options.logprob_arrays else None
+    asked = req.logprob
+    ours = LogprobState(int(asked.top_logprobs_num), list(asked.token_ids_logprob or ()))
+    req.ext.logprobs, generates = ours, req.sampling_params.max_new_tokens != 0
+    if generates and not abilities.output_obstacle:
+        ours.output = _new_records(req, ours.top_k, len(ours.candidate_ids))
+    if ours.output is not None or (options.logprob_arrays and not generates):
+        asked.top_logprobs_num, asked.token_ids_logprob = 0, None
+    elif options.return_entropy or options.return_ranks:
+        return f"an output's entropy and ranks cannot be combined with {abilities.output_obstacle}"
+    return None
+
+
+def _new_records(req: Req, top_k: int, candidates: int) -> OutputRecords:
     sampling = req.sampling_params
     unscaled = sampling.top_k == 1 or envs.SGLANG_RETURN_ORIGINAL_LOGPROB.get()
     size = 4 * record_layout.words(top_k, candidates)
@@ -32,22 +51,26 @@ class Plan:
 
     def __init__(self, reqs: list[Req], device: torch.device) -> None:
         self.reqs = reqs
-        asking = [(row, req, req.ext) for row, req in enumerate(reqs) if req.ext and req.ext.output]
+        asking = [
+            (row, req, ext, ext.output)
+            for row, req in enumerate(reqs)
+            if (ext := logprobs_of(req)) and ext.output
+        ]
         # Whether SGLang still has output logprobs of its own to compute.
         self.leaves_some = sum(req.return_logprob for req in reqs) > sum(
-            req.return_logprob for _, req, _ in asking
+            req.return_logprob for _, req, _, _ in asking
         )
-        top_k = max((ext.top_k for _, _, ext in asking), default=0)
-        candidates = max((len(ext.candidate_ids) for _, _, ext in asking), default=0)
+        top_k = max((ext.top_k for _, _, ext, _ in asking), default=0)
+        candidates = max((len(ext.candidate_ids) for _, _, ext, _ in asking), default=0)
         temperatures = np.ones(len(reqs), np.float32)
         candidate_ids = np.zeros((len(reqs), candidates), np.int64)
         self.takers = []
-        for row, req, ext in asking:
-            temperatures[row] = ext.output.temperature
+        for row, req, ext, output in asking:
+            temperatures[row] = output.temperature
             candidate_ids[row, : len(ext.candidate_ids)] = ext.candidate_ids
             own, whole = (ext.top_k, len(ext.candidate_ids)), (top_k, candidates)
             columns = None if own == whole else record_layout.columns(*own, within_top_k=top_k)
-            self.takers.append((row, req, ext.output, columns))
+            self.takers.append((row, req, output, columns))
         self.scorer = StepScorer(
             to_device(temperatures, device), top_k, to_device(candidate_ids, device)
         )

@@ -92,6 +92,15 @@ def join_outputs(replies: list[dict[str, Any]]) -> dict[str, Any]:
     return replies[-1] | {"output": wire.encode_arrays(output) if encoded else output}
 
 
+def trim_echo(meta_info: dict[str, Any], state: ReqState, params: Params) -> None:
+    """Drop what the completions route asked SGLang for only to get the prompt's entries."""
+    if state.obj.sampling_params.get("max_new_tokens") == 0:
+        meta_info["output_token_logprobs"], meta_info["output_top_logprobs"] = [], []
+        meta_info["output_token_logprobs_length"] = 0
+    for name in ("input_top_logprobs", "output_top_logprobs") if params.hide_top else ():
+        meta_info[name] = [row and [] for row in meta_info.get(name, ())]
+
+
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Millions of new tuples hold no cycles, yet would start thousands of collections."""

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from sglang.srt.managers.schedule_batch import Req
+from torch import Tensor
 
 from sglang_ext.params import Params
+from sglang_ext.srt.layers.remasking import Settings
+from sglang_ext.srt.layers.thinking import Thought
 
 
 @dataclass
@@ -33,17 +36,52 @@ class OutputRecords:
 
 
 @dataclass
-class ReqExt:
+class LogprobState:
     """Set on each request whose logprobs we compute."""
 
-    params: Params
-    top_k: int
-    candidate_ids: list[int]
-    output: OutputRecords | None  # None where SGLang computes the output logprobs
-    max_scored_tokens: int
+    top_k: int = 0
+    candidate_ids: list[int] = field(default_factory=list)
+    output: OutputRecords | None = None  # None where SGLang computes the output logprobs
     prompt: PromptScores | None = None
 
 
+@dataclass
+class Shadow:
+    """Marks the unconditional half of a guided pair, which the client never sees."""
+
+    # What its prefill leaves for the leader's: the last logits, or for scoring, the hidden rows.
+    held: Tensor | None = None
+
+
+@dataclass
+class Trace:
+    """A diffusion request's settings, and the step that fixed each of its output tokens."""
+
+    settings: Settings
+    steps: list[int] = field(default_factory=list)
+    sent: int = 0
+
+
+@dataclass
+class ReqExt:
+    params: Params
+    refusal: str | None = None  # why the request cannot be served
+    logprobs: LogprobState | None = None
+    shared: int = 0  # leading tokens that other requests are likely to have too
+    guided: bool = False
+    shadow: Shadow | None = None
+    thought: Thought | None = None
+    trace: Trace | None = None
+
+
+def logprobs_of(req: Req) -> LogprobState | None:
+    return req.ext and req.ext.logprobs
+
+
+def is_shadow(req: Req) -> bool:
+    return req.ext is not None and req.ext.shadow is not None
+
+
 def add_field() -> None:
-    """Give every request `ext`, and `ext_refusal`: why it cannot be served, if so."""
-    Req.ext = Req.ext_refusal = None
+    """A request that uses none of our features keeps this default, and costs us nothing."""
+    Req.ext = None

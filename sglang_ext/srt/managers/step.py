@@ -3,14 +3,16 @@
 The head and the sampler do not know their requests, so they find them here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from sglang.srt.managers.schedule_batch import Req
 from torch import Tensor
+
+from sglang_ext.srt.managers.state import logprobs_of
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Step:
     reqs: list[Req]
     deterministic: bool
     is_prefill: bool = False
+    chunked: Req | None = None  # the request whose prefill goes on after this step
     # What hands results to their requests, once the copies to the host are complete.
     deliveries: list[Callable[[], None]] = field(default_factory=list)
     prompts_scored: bool = False
@@ -30,6 +33,29 @@ class Step:
             return function(*args, **kwargs)
         finally:
             Step.current = None
+
+
+class Negatives(NamedTuple):
+    """For each of SGLang's pruned states, the unconditional stream's state and the scale."""
+
+    states: Tensor  # [R, H]
+    scales: Tensor  # float32 [R], 1 where a row is not guided
+
+
+def prompt_rows(reqs: list[Req], row_counts: list[int]) -> Iterator[tuple[Req, int, int]]:
+    """Each of our requests with prompt rows among the pruned states: its first, and their number.
+
+    SGLang keeps one row, for sampling, even where it counts none.
+    """
+    first_row = 0
+    for req, count in zip(reqs, row_counts, strict=False):
+        if (
+            count > 0
+            and logprobs_of(req)
+            and 0 <= req.logprob_start_len < len(req.origin_input_ids)
+        ):
+            yield req, first_row, count
+        first_row += max(count, 1)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -1,9 +1,16 @@
 """Checks of a generation request, made before the scheduler sees it."""
 
+from typing import Any
+
+import msgspec
 import numpy as np
 from sglang.srt.managers.io_struct import GenerateReqInput, TokenizedGenerateReqInput
+from sglang.srt.sampling.sampling_params import CustomParamValue
 
 from sglang_ext.params import Params, check_ids
+from sglang_ext.protocol import MAX_VALUES
+
+_CustomParams = dict[str, CustomParamValue]
 
 
 def check_logprob_fields(request: GenerateReqInput, vocab_size: int) -> None:
@@ -13,7 +20,22 @@ def check_logprob_fields(request: GenerateReqInput, vocab_size: int) -> None:
     for name, low, high in ("top_logprobs_num", 0, vocab_size), ("logprob_start_len", -1, 2**31):
         value = getattr(request, name)
         if not isinstance(value, int | np.integer) or not low <= value <= high:
-            raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+            raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!a}")
+        setattr(request, name, int(value))
+    request.return_logprob = bool(request.return_logprob)
+
+
+def check_custom_params(custom: dict[str, Any] | None, params: Params) -> None:
+    """The scheduler would stop on a value that it cannot decode."""
+    if marks := params.model_fields_set & {"understood", "alone", "thought"}:
+        raise ValueError(f"_ext_{min(marks)} is private to sglang-ext")
+    for key, value in (custom or {}).items():
+        try:
+            msgspec.msgpack.decode(msgspec.msgpack.encode({key: value}), type=_CustomParams)
+        except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError):
+            raise ValueError(
+                f"custom_params[{key!a}] must be a number, a text, a flat list or a flat object"
+            ) from None
 
 
 def check_prompt(request: TokenizedGenerateReqInput, vocab_size: int) -> None:
@@ -27,6 +49,8 @@ def check_prompt(request: TokenizedGenerateReqInput, vocab_size: int) -> None:
 
 
 def check_params(params: Params, request: TokenizedGenerateReqInput, vocab_size: int) -> None:
+    if request.return_logprob:
+        _check_size(request)
     if params.logprob_arrays and not request.return_logprob:
         raise ValueError("logprob_arrays needs return_logprob (logprobs, on the chat route)")
     for name, asked in {
@@ -59,6 +83,17 @@ def check_params(params: Params, request: TokenizedGenerateReqInput, vocab_size:
         check_ids(params.candidate_ids, vocab_size, "_ext_candidate_ids")
         if not params.candidate_ids.size or params.candidate_ids.size % scored:
             raise ValueError(f"_ext_candidate_ids must hold equally many ids for {scored} tokens")
+
+
+def _check_size(request: TokenizedGenerateReqInput) -> None:
+    start, tokens = request.logprob_start_len, request.sampling_params.max_new_tokens or 0
+    tokens += max(0, len(request.input_ids or ()) - start) if start >= 0 else 0
+    width = request.top_logprobs_num + len(request.token_ids_logprob or ())
+    if tokens * width > MAX_VALUES:
+        raise ValueError(
+            f"top_logprobs_num and token_ids_logprob ask for {width} values at each of {tokens} "
+            f"tokens, and the limit is {MAX_VALUES} values"
+        )
 
 
 def unserved_option(request: TokenizedGenerateReqInput) -> str | None:

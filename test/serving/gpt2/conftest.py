@@ -7,7 +7,7 @@ from harness import GPT2, serve
 
 @pytest.fixture(scope="package")
 def server():
-    with serve(GPT2) as server:
+    with serve(GPT2, cold=True) as server:
         yield server
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs.launch import launch
+from sglang_ext.srt.layers.launch import launch
 
 
 def accepted_rows(

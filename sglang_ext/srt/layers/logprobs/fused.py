@@ -25,6 +25,8 @@ from sglang_ext.srt.layers.logprobs.types import (
 # For a handful of rows, launches cost more than memory traffic: a matmul and one scan win.
 # Their logits take at most 160 MiB.
 _FEW_ROWS, _FEW_LOGITS = 256, 40 << 20
+# Float32 rows run as two bf16 terms, each of which must fill whole blocks of the matmuls.
+_SPLIT_WIDTH = 128
 
 
 def fused_logprobs(
@@ -50,7 +52,8 @@ def fused_logprobs(
     padding, and an id outside the vocabulary scores minus infinity. With `shard`, `weight` and
     `bias` are this rank's part, `vocab_size` is the whole, and every rank gets the whole result.
 
-    Half precision on CUDA runs the Triton kernels, all else blocked PyTorch. Neither syncs.
+    Half precision on CUDA runs the Triton kernels, as does float32 `hidden` under a bf16 `weight`
+    whose width is a multiple of 128. All else runs blocked PyTorch. Neither syncs.
     """
     _check_tensors(hidden, weight, targets, temperature, candidate_ids, bias)
     rows, stored_size = len(hidden), len(weight)
@@ -77,7 +80,7 @@ def fused_logprobs(
     candidates = None if candidate_ids is None else candidate_ids.shape[1]
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
 
-    plain = shard is None and bias is None and softcap is None
+    plain = shard is None and bias is None and softcap is None and hidden.dtype == weight.dtype
     if (
         plain
         and 0 < rows <= min(_FEW_ROWS, _FEW_LOGITS // size)
@@ -154,9 +157,11 @@ def warm_up(weight: Tensor, **options: Any) -> None:
     `options` are the head's own, such as `softcap` and `vocab_size`.
     """
     top_ks = 0, 1, min(SHORT_K + 1, options.get("vocab_size") or len(weight))
-    for rows, top_k, extras in itertools.product((1, _FEW_ROWS + 1), top_ks, (False, True)):
-        hidden = weight[:1].repeat(rows, 1)
-        targets = hidden.new_zeros(rows, dtype=torch.int64)
+    inputs = [weight[:1].repeat(rows, 1) for rows in (1, _FEW_ROWS + 1)]
+    if runs_kernels(wide := weight[:1].float(), weight):
+        inputs.append(wide)
+    for hidden, top_k, extras in itertools.product(inputs, top_ks, (False, True)):
+        targets = hidden.new_zeros(len(hidden), dtype=torch.int64)
         fused_logprobs(hidden, weight, targets, top_k, return_ranks=extras, **options)
 
 
@@ -168,7 +173,8 @@ def has_kernels(tensor: Tensor, top_k: int = 0) -> bool:
 def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
     """Whether the fused head serves these tensors, which takes tensor cores and half precision."""
     half = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
-    return half and has_kernels(hidden, top_k)
+    splits = (hidden.dtype, weight.dtype) == (torch.float32, torch.bfloat16)
+    return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and has_kernels(hidden, top_k)
 
 
 def _backend(

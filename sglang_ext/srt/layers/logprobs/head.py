@@ -55,6 +55,10 @@ def prepare(head: Head) -> Callable[[Tensor, Tensor], "HeadLogits"]:
     def logits(hidden: Tensor, factor: Tensor) -> HeadLogits:
         if head.softcap is None and head.scale != 1:
             factor = factor * head.scale
+        if hidden.dtype == torch.float32:
+            # A bf16 value and its bf16 remainder hold 16 bits, and both run on tensor cores.
+            rounded = hidden.bfloat16()
+            hidden = torch.cat([rounded, (hidden - rounded).bfloat16()], 1)
         return HeadLogits(_dense(hidden), head, factor)
 
     return logits
@@ -74,7 +78,7 @@ class HeadLogits:
         kernels.logits_at[(_ceil_div(rows * per_row, _AT["BLOCK"]),)](
             self.hidden, self.head.weight, *self._activation(), ids, out,
             rows, len(self.head.weight), per_row, *ids.stride(),
-            WIDTH=self.hidden.shape[1], **_AT,
+            **self._widths(), **_AT,
         )  # fmt: skip
         return out
 
@@ -96,7 +100,7 @@ class HeadLogits:
             *self._activation(), self.factor, target_logits,
             partials, scratch, rows, len(weight), splits, stride,
             EXTRAS=wanted.entropy or wanted.ranks,
-            WIDTH=width, GROUP=_GROUP, SPLITS=_SPLITS,
+            **self._widths(), GROUP=_GROUP, SPLITS=_SPLITS,
             BAND=max(1, _BAND_BYTES // (2 * width * block_m)), **tiling,
         )  # fmt: skip
 
@@ -118,7 +122,7 @@ class HeadLogits:
             helpers = _ceil_div(rows, _HELPER_ROWS)
             kernels.recompute_groups[(groups * helpers,)](
                 self.hidden, weight, *self._activation(), counters, buckets, scratch,
-                rows, len(weight), picks, helpers, WIDTH=width, GROUP=_GROUP, **_RECOMPUTE,
+                rows, len(weight), picks, helpers, **self._widths(), GROUP=_GROUP, **_RECOMPUTE,
             )  # fmt: skip
             survivors = self._empty(torch.int32, rows, 2, k + SORT_SLACK.value)
             kernels.sort_finalists[(rows,)](
@@ -126,6 +130,10 @@ class HeadLogits:
                 GROUP=_GROUP, **_SHORT_SORT if k <= SHORT_K else _LONG_SORT,
             )  # fmt: skip
         return Summary(peak, log_sum, argmax, top_logits, top_ids, entropy, ahead)
+
+    def _widths(self) -> dict[str, int]:
+        width = self.head.weight.shape[1]
+        return {"WIDTH": width, "TERMS": self.hidden.shape[1] // width}
 
     def _activation(self) -> tuple[Tensor | None, float, float | None]:
         softcap = self.head.softcap

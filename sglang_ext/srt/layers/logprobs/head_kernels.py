@@ -1,6 +1,7 @@
 """Triton kernels of the fused head. `head.py` says how they fit together.
 
 All three matmuls add up H in the same order on the same tensor cores, so they agree on a logit.
+A hidden row is the sum of its TERMS parts, each WIDTH wide, so the weight's columns wrap around.
 """
 
 import triton
@@ -44,15 +45,17 @@ def _gathered_dots(
     right: tl.tensor,
     right_ok: tl.tensor,
     WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """Dot products of the rows that start at `left` [M] with those that start at `right` [N]."""
     inner = tl.arange(0, BLOCK_K)[None, :]
     dots = tl.zeros([left.shape[0], right.shape[0]], tl.float32)
-    for start in range(0, WIDTH, BLOCK_K):
-        inside = start + inner < WIDTH
+    for start in range(0, TERMS * WIDTH, BLOCK_K):
+        inside = start + inner < TERMS * WIDTH
+        wrapped = start if TERMS == 1 else start % WIDTH
         a = tl.load(left[:, None] + start + inner, left_ok[:, None] & inside, 0.0)
-        b = tl.load(right[:, None] + start + inner, right_ok[:, None] & inside, 0.0)
+        b = tl.load(right[:, None] + wrapped + inner, right_ok[:, None] & inside, 0.0)
         dots = tl.dot(a, b.T, dots)
     return dots
 
@@ -75,6 +78,7 @@ def logits_at(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
@@ -86,7 +90,7 @@ def logits_at(
     token = tl.load(ids + row * row_stride + pair % per_row * column_stride, inside, -1)
     known = (token >= 0) & (token < vocab)
     dots = _gathered_dots(
-        hidden + row * WIDTH, inside, weight + token * WIDTH, known, WIDTH, BLOCK_K
+        hidden + row * (TERMS * WIDTH), inside, weight + token * WIDTH, known, WIDTH, TERMS, BLOCK_K
     )
     diagonal = tl.sum(tl.where(lanes[:, None] == lanes[None, :], dots, 0.0), 1)
     logits = _activate(diagonal, token, vocab, bias, scale, softcap)
@@ -126,6 +130,7 @@ def sweep_vocabulary(
     maxima_stride: tl.tensor,
     EXTRAS: tl.constexpr,
     WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
     GROUP: tl.constexpr,
     SPLITS: tl.constexpr,
     BAND: tl.constexpr,
@@ -166,9 +171,10 @@ def sweep_vocabulary(
         for tile in tl.range(whole if ragged else start, stop if ragged else whole, flatten=True):
             first = tile * BLOCK_N
             logits = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            for step in range(tl.cdiv(WIDTH, BLOCK_K)):
+            for step in range(tl.cdiv(TERMS * WIDTH, BLOCK_K)):
+                wrapped = step if TERMS == 1 else step % (WIDTH // BLOCK_K)
                 a = hidden.load([first_row, step * BLOCK_K])
-                b = weight.load([first, step * BLOCK_K])
+                b = weight.load([first, wrapped * BLOCK_K])
                 logits = tl.dot(a, b.T, logits)
             logits = _activate(logits, first + columns, vocab, bias, scale, softcap)
             if ragged:
@@ -265,6 +271,7 @@ def recompute_groups(
     picks: tl.tensor,
     helpers: tl.tensor,
     WIDTH: tl.constexpr,
+    TERMS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -282,8 +289,8 @@ def recompute_groups(
         slot = start + tl.arange(0, BLOCK_M)
         used = slot < count
         pair = tl.load(buckets + group * rows + slot, used, 0)
-        left, right = hidden + pair // picks * WIDTH, weight + token.to(tl.int64) * WIDTH
-        dots = _gathered_dots(left, used, right, known, WIDTH, BLOCK_K)
+        left, right = hidden + pair // picks * (TERMS * WIDTH), weight + token.to(tl.int64) * WIDTH
+        dots = _gathered_dots(left, used, right, known, WIDTH, TERMS, BLOCK_K)
         logits = _activate(dots, token, vocab, bias, scale, softcap)
         logits = ordered(tl.where(known[None, :], logits, MASKED))
         tl.store(finalists + pair[:, None] * GROUP + columns[None, :], logits, used[:, None])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from triton.runtime import driver
 
+from sglang_ext.srt.layers.launch import launch
 from sglang_ext.srt.layers.logprobs import scan_kernels as kernels
-from sglang_ext.srt.layers.logprobs.launch import launch
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Logprobs
 

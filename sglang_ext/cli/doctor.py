@@ -1,0 +1,82 @@
+"""`sglang-ext doctor`: what is installed and hooked, and how a model or a server will score."""
+
+import argparse
+import os
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import httpx
+
+from sglang_ext import plugin
+from sglang_ext.client import score
+
+_PACKAGES = "sglang-ext", "sglang", "torch", "triton", "flashinfer-python", "sglang-kernel"
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("doctor", help="check an install or a server", description=__doc__)
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("--model", metavar="NAME", help="load this model, and report its head")
+    target.add_argument("--url", help="report on a running server instead")
+    parser.add_argument(
+        "--api-key",
+        default=os.environ.get("SGLANG_API_KEY"),
+        metavar="KEY",
+        help="the server's key (default: $SGLANG_API_KEY)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.url:
+        _server(args.url, args.api_key)
+        return
+    for package in _PACKAGES:
+        try:
+            print(f"{package}: {version(package)}")
+        except PackageNotFoundError:
+            print(f"{package}: not installed")
+    _hooks()
+    if args.model is None:
+        print("head: give --model or --url")
+        return
+    from sglang_ext.cli.score import _engine
+
+    with _engine(args.model) as engine:
+        info = engine.get_server_info()
+    _scheduler(info)
+
+
+def _hooks() -> None:
+    import torch
+    from sglang.srt.platforms import current_platform
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    gpu = torch.cuda.is_available()
+    print(f"device: {torch.cuda.get_device_name() if gpu else current_platform.device_type}")
+    print(f"hooks applied: {len(plugin.applied)}")
+    for target in plugin.applied:
+        print(f"  sglang.{target}")
+    if not plugin.FEATURE_HOOKS.keys() <= set(plugin.applied):
+        raise RuntimeError("the features are off: check SGLANG_EXT_DISABLE and SGLANG_PLUGINS")
+
+
+def _server(url: str, api_key: str | None) -> None:
+    refusal = None
+    try:  # a real call, since a router hides everything else
+        score(url, [{"context": [0], "continuation": [0]}], api_key=api_key, timeout=60)
+    except ValueError as error:
+        refusal = error
+    print(f"{url} has the plugin" + (f", and refuses scoring: {refusal}" if refusal else ""))
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    root = url.rstrip("/").removesuffix("/v1")
+    reply = httpx.get(f"{root}/server_info", headers=headers, timeout=60)
+    if reply.is_success:
+        _scheduler(reply.json())
+
+
+def _scheduler(info: dict[str, Any]) -> None:
+    for state in info.get("internal_states", [])[:1]:
+        for name, value in state.get("sglang_ext", {}).items():
+            print(f"{name}: {value}")

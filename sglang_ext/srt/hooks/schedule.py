@@ -1,0 +1,94 @@
+"""The scheduler's choice of a batch: who is admitted, who decodes, and who is retracted."""
+
+from typing import Any
+
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.schedule_policy import AddReqResult, PrefillAdder
+from sglang.srt.managers.scheduler import Scheduler
+
+from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.hooks.runtime import Runtime
+from sglang_ext.srt.managers.remasking import admission as remasking
+from sglang_ext.srt.managers.state import is_shadow
+
+
+def enqueue(original: Original, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> None:
+    """Shadows never wait in the queue, so its limits and time-outs do not see them."""
+    if not is_shadow(req):
+        Runtime.current.pairs.end(req)
+        original(scheduler, req, *args, **kwargs)
+
+
+def order_queue(
+    original: Original, policy: Any, queue: list[Req], *args: Any, **kwargs: Any
+) -> None:
+    original(policy, queue, *args, **kwargs)
+    Runtime.current.pairs.lead_the_queue(queue)
+    Runtime.current.prefixes.forget_done()
+
+
+def admit(
+    original: Original, adder: PrefillAdder, req: Req, *args: Any, **kwargs: Any
+) -> AddReqResult:
+    if req.ext is None:
+        return original(adder, req, *args, **kwargs)
+    runtime = Runtime.current
+
+    def add(sequence: Req) -> AddReqResult:
+        if runtime.prefixes.must_wait(sequence, adder.tree_cache):
+            return AddReqResult.CONTINUE
+        verdict = original(adder, sequence, *args, **kwargs)
+        if sequence in adder.can_run_list[-1:]:
+            runtime.prefixes.claim(sequence, adder.tree_cache)
+        return verdict
+
+    return runtime.pairs.add(req, adder, add) if req.ext.guided else add(req)
+
+
+def defer_prefill(original: Original, scheduler: Scheduler, *args: Any, **kwargs: Any) -> bool:
+    return not Runtime.current.pairs.is_mid_prefill() and original(scheduler, *args, **kwargs)
+
+
+def before_decode(original: Original, scheduler: Scheduler, batch: ScheduleBatch) -> Any:
+    if Runtime.current.pairs.shadows:
+        for leader in Runtime.current.pairs.settle(batch):
+            scheduler._add_request_to_queue(leader, is_retracted=True)
+    return original(scheduler, batch)
+
+
+def retraction_order(original: Original, reqs: list[Req]) -> list[int]:
+    order, rows = original(reqs), {req: row for row, req in enumerate(reqs)}
+    return [rows[req] for req in Runtime.current.pairs.together([reqs[row] for row in order])]
+
+
+def retract(original: Original, batch: ScheduleBatch) -> tuple[list[Req], float, list[Req]]:
+    runtime = Runtime.current
+    if runtime.pairs.has_stalled(batch):
+        return [], runtime.scheduler.new_token_ratio_tracker.current, []
+    retracted, ratio, aborted = original(batch)
+    return retracted + runtime.pairs.settle(batch), ratio, aborted
+
+
+def pause(original: Original, scheduler: Scheduler, request: Any) -> Any:
+    result = original(scheduler, request)
+    if request.mode == "retract":
+        Runtime.current.pairs.restart_queued()
+    return result
+
+
+def fetch_for_diffusion(original: Original, scheduler: Scheduler) -> None:
+    if not Runtime.current.remasks:
+        original(scheduler)
+        return
+    count, queue = remasking.admissible(scheduler), scheduler.waiting_queue
+    if count:
+        scheduler.waiting_queue = queue[:count]
+        original(scheduler)
+        scheduler.waiting_queue += queue[count:]
+
+
+def diffusion_chunk(original: Original, adder: PrefillAdder, *args: Any, **kwargs: Any) -> int:
+    """Always one whole block, whose room is reserved. SGLang's size varies as the pool fills."""
+    if not Runtime.current.remasks:
+        return original(adder, *args, **kwargs)
+    return min(adder.dllm_block_size, adder.rem_dllm_tokens)

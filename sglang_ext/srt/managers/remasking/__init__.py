@@ -1,0 +1,1 @@
+"""Block diffusion with per-request sampling: `--dllm-algorithm Remasking`."""

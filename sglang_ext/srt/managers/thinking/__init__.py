@@ -1,0 +1,1 @@
+"""Thinking budgets. The tokenizer manager finds the markers, and the device keeps the count."""

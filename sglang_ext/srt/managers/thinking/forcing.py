@@ -1,0 +1,58 @@
+"""Budgets within a step: which rows have one, and the table that forces their closes."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from torch import Tensor
+
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
+from sglang_ext.srt.managers.step import Step, to_device
+
+
+class Forcing:
+    """A batch's budgets, as its launch finds them. Decoding reuses it for the same batch."""
+
+    def __init__(self, step: Step, batch: ScheduleBatch, table: BudgetTable) -> None:
+        self.table = table
+        self.jobs: list[tuple[int, int, int]] = []
+        self.fresh: dict[int, np.ndarray] = {}  # by slot
+        ends = np.cumsum(batch.extend_lens if step.is_prefill else [1] * len(step.reqs))
+        decoding = set(batch.decoding_reqs or ()) if step.is_prefill else set(step.reqs)
+        for row, req in enumerate(step.reqs):
+            if req.ext is None or req.ext.thought is None or req is step.chunked:
+                continue
+            slot = req.kv.req_pool_idx
+            self.jobs.append((row, slot, ends[row] - 1 if req in decoding else -1))
+            if req not in decoding:
+                # Built anew, a slot keeps nothing of a retracted step or a former request.
+                rules, state = req.ext.thought
+                self.fresh[slot] = rules.words(rules.replay(state, req.output_ids)[0])
+        self._tree_jobs: dict[int, Tensor] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs)
+
+    def force(self, logits: Tensor, input_ids: Tensor) -> None:
+        if self.fresh:
+            words = to_device(np.stack(list(self.fresh.values())), logits.device)
+            self.table.words[to_device(np.array(list(self.fresh)), logits.device)] = words
+        self.table.force(logits, input_ids, self._jobs)
+
+    def force_drafts(self, logits: Tensor, drafts: Any) -> None:
+        """`drafts` is SGLang's input of a verification."""
+        nodes = drafts.draft_token_num
+        if nodes not in self._tree_jobs:
+            jobs = np.array(self.jobs) * [1, 1, nodes]
+            self._tree_jobs[nodes] = to_device(jobs, logits.device)
+        tree = DraftTree(drafts.retrieve_next_token, drafts.retrieve_next_sibling)
+        self.table.force(logits, drafts.draft_token, self._tree_jobs[nodes], tree)
+
+    def commit(self, nodes: int, accept_index: Tensor, lengths: Tensor) -> None:
+        self.table.commit(self._tree_jobs[nodes], accept_index, lengths)
+
+    @cached_property
+    def _jobs(self) -> Tensor:
+        """Made at first use, which is on the stream of the forward pass."""
+        return to_device(np.array(self.jobs), self.table.words.device)

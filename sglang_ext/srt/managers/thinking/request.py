@@ -1,0 +1,129 @@
+"""A budget in the tokenizer manager: its markers as ids, and the state that the prompt leaves."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+import orjson
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+from sglang.srt.runtime_context import get_serving
+from sglang.srt.sampling import sampling_params
+
+from sglang_ext.params import Params, check_ids
+from sglang_ext.srt.layers.thinking import Rules, State, Thought
+from sglang_ext.srt.layers.thinking.rules import CLOSED
+from sglang_ext.srt.managers.outputs import received
+
+_GRAMMARS = "json_schema", "regex", "ebnf", "structural_tag"
+
+
+def resolve(params: Params, request: TokenizedGenerateReqInput, manager: TokenizerManager) -> str:
+    """The request's `Thought`, as text that `custom_params` can carry."""
+    sampling = request.sampling_params
+    if (sampling.beam_width or 1) > 1 or request.session_params is not None:
+        name = "beam_width" if request.session_params is None else "session_params"
+        raise ValueError(f"thinking_token_budget cannot be combined with {name}")
+    markers = _Markers(manager, sampling.custom_params)
+    rules = markers.rules(params)
+    prompt = request.input_ids or ()
+    state = rules.after_prompt(prompt)
+    is_over = state is not None and state.spent == CLOSED and params.continued
+    assumed_open = request.require_reasoning and markers.detector is not None
+    if assumed_open and not is_over and (state is None or state.spent == CLOSED):
+        state = State(spent=0)
+    elif state is None:
+        state, _ = rules.replay(State(), prompt[-len(rules.start) :])
+
+    if grammar := next((name for name in _GRAMMARS if getattr(sampling, name)), None):
+        end, close = rules.ends[0], rules.close
+        deferred = assumed_open and not sampling_params.get_request_reasoning_in_grammar(
+            sampling.custom_params
+        )
+        if not deferred or end != markers.parser_end():
+            raise ValueError(
+                f"thinking_token_budget with {grammar} needs SGLang to defer the grammar to "
+                "thinking_end: --reasoning-parser, require_reasoning and the parser's end marker"
+            )
+        if _find(close, end) != len(close) - len(end):
+            raise ValueError(
+                f"with {grammar}, thinking_close must end with the ids of thinking_end"
+            )
+        # The grammar sees only the output, and owns all of it after the first end marker.
+        rules, state = dataclasses.replace(rules, start=[]), State(spent=state.spent)
+    return orjson.dumps([dataclasses.astuple(rules), tuple(state)]).decode()
+
+
+def unpack(text: str) -> Thought:
+    rules, state = orjson.loads(text)
+    return Thought(Rules(*rules), State(*state))
+
+
+def count_closes(state: ReqState, new_tokens: Sequence[int]) -> None:
+    """Replay the output here, so that the device reports nothing and the scheduler does no work."""
+    if state.obj.ext.thought is not None:
+        held = received(state)
+        rules, before = held.thought or unpack(state.obj.ext.thought)
+        after, forced = rules.replay(before, new_tokens)
+        held.thought, held.forced = Thought(rules, after), held.forced + forced
+
+
+class _Markers:
+    def __init__(self, manager: TokenizerManager, custom_params: dict[str, Any]) -> None:
+        self.tokenizer, self.vocab_size = manager.tokenizer, manager.model_config.vocab_size
+        self.custom_params = custom_params
+        parser = get_serving().reasoning_parser
+        self.detector = _detector(parser, manager) if parser and self.tokenizer else None
+
+    def parser_end(self) -> list[int] | None:
+        chosen = sampling_params.get_request_reasoning_end_token_ids(
+            self.custom_params, vocab_size=self.vocab_size
+        )
+        return self.detector and (chosen or self.detector.get_think_end_token_ids(self.tokenizer))
+
+    def rules(self, params: Params) -> Rules:
+        start = params.thinking_start or getattr(self.detector, "think_start_token", None)
+        end = params.thinking_end or self.parser_end()
+        start_ids = self._ids(start or self._single("<think>", "thinking_start"), "thinking_start")
+        end_ids = self._ids(end or self._single("</think>", "thinking_end"), "thinking_end")
+        close = self._ids(params.thinking_close or end_ids, "thinking_close")
+        if _find(close, end_ids) < 0 and not (
+            self.tokenizer and self.tokenizer.decode(end_ids) in self.tokenizer.decode(close)
+        ):
+            raise ValueError("thinking_close must contain the end marker")
+        exits = params.thinking_exits
+        if exits is None:
+            exits = [tool] if (tool := getattr(self.detector, "tool_start_token", None)) else []
+        ends = [end_ids, *(self._ids(marker, "thinking_exits") for marker in exits)]
+        return Rules(min(params.thinking_token_budget, 2**31), start_ids, ends, close)
+
+    def _single(self, text: str, name: str) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else []
+        if len(ids) != 1:
+            raise ValueError(
+                f"thinking_token_budget needs {name} or --reasoning-parser, since this model has "
+                f"no token {text}"
+            )
+        return ids
+
+    def _ids(self, marker: str | list[int], name: str) -> list[int]:
+        if isinstance(marker, str):
+            if self.tokenizer is None:
+                raise ValueError(f"{name}: this server has no tokenizer: send token ids")
+            marker = self.tokenizer.encode(marker, add_special_tokens=False)
+        if not marker:
+            raise ValueError(f"{name}: has no tokens")
+        check_ids(np.array(marker, np.int64), self.vocab_size, name)
+        return cast(list[int], marker)
+
+
+@cache
+def _detector(parser: str, manager: TokenizerManager) -> Any:
+    return ReasoningParser(parser, stream_reasoning=False, tokenizer=manager.tokenizer).detector
+
+
+def _find(ids: Sequence[int], part: Sequence[int]) -> int:
+    return next((at for at in range(len(ids)) if ids[at : at + len(part)] == part), -1)
