@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import json
 import os
 import pkgutil
+import re
 import shlex
 import signal
 import socket
@@ -17,6 +19,7 @@ import httpx
 import numpy as np
 import torch
 import transformers
+from checkpoints import TINY_VOCAB
 from launcher import Process
 
 GPU = torch.cuda.is_available()
@@ -24,7 +27,6 @@ GPU = torch.cuda.is_available()
 TOLERANCE = 0.3 if GPU else 1e-3
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY_VOCAB = 1003
 STOCK = {"SGLANG_EXT_DISABLE": "1"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1"}
 
@@ -43,7 +45,8 @@ def child_env(**extra):
 
 
 class Server:
-    def __init__(self, url, api_key):
+    def __init__(self, url, api_key=None, log=None):
+        self.log = log
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.url, self.http = url, httpx.Client(base_url=url, headers=headers, timeout=300)
 
@@ -74,7 +77,20 @@ class Server:
             return list(pool.map(lambda request: self.generate(**request), requests))
 
     def flush(self):
+        """It succeeds only once the scheduler is idle, where SGLang stops on a leaked KV slot."""
         self.post("/flush_cache?timeout=30")
+
+    def prefilled(self, work):
+        """How many tokens the model computes while `work` runs, by the scheduler's own log."""
+        self.flush()
+        before = len(self.log())
+        work()
+        self.flush()
+        return sum(map(int, re.findall(r"#new-token: (\d+)", self.log()[before:])))
+
+    def stream(self, input_ids, **request):
+        events = self.generate(input_ids, stream=True, **request).split("data: ")[1:-1]
+        return [json.loads(event) for event in events]
 
 
 def generation(input_ids, new=0, sampling=None, custom=None, **fields):
@@ -104,7 +120,7 @@ def running(module, arguments, is_ready, env=None, cold=GPU):
             while not is_ready(log()):
                 assert process.is_alive() and time.monotonic() < deadline, log()[-6000:]
                 time.sleep(0.2)
-            yield
+            yield log
             assert process.is_alive(), log()[-6000:]
         except BaseException:
             print(log()[-6000:])
@@ -122,24 +138,10 @@ def serve(model, flags="", env=None, api_key=None, cold=GPU):
     flags += f" --port {port} {os.environ.get('TEST_SERVER_FLAGS', '')}"
     flags += f" --api-key {api_key}" if api_key else ""
     arguments = ["--model-path", str(model), *shlex.split(flags)]
-    with running("sglang.launch_server", arguments, lambda log: "ready to roll" in log, env, cold):
-        yield Server(f"http://127.0.0.1:{port}", api_key)
-
-
-def tiny_llama(folder, seed=0, **overrides):
-    """Two layers, a vocabulary that needs padding, and logits as spread as a trained model's."""
-    settings = {
-        "vocab_size": TINY_VOCAB, "hidden_size": 256, "intermediate_size": 256,
-        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
-        "max_position_embeddings": 512, "initializer_range": 0.04, "bos_token_id": 1,
-        "eos_token_id": 2, "tie_word_embeddings": False,
-    }  # fmt: skip
-    torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides))
-    model.lm_head.weight.data *= 6
-    model.model.embed_tokens.weight.data *= 10
-    model.bfloat16().save_pretrained(folder)
-    return str(folder)
+    with running(
+        "sglang.launch_server", arguments, lambda log: "ready to roll" in log, env, cold
+    ) as log:
+        yield Server(f"http://127.0.0.1:{port}", api_key, log)
 
 
 @functools.lru_cache(maxsize=2)
@@ -170,23 +172,24 @@ def close(actual, expected, tolerance=TOLERANCE):
     np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
 
 
-def check_arrays(arrays, rows, ids, top_k=0, candidates=None):
+def check_arrays(arrays, rows, ids, top_k=0, candidates=None, tolerance=TOLERANCE):
     """Every array that is present, against reference `rows`."""
     assert list(arrays["token_ids"]) == list(ids)
+    near = functools.partial(close, tolerance=tolerance)
     own = pick(rows, ids)
-    close(arrays["logprobs"], own)
+    near(arrays["logprobs"], own)
     if top_k:
         best = -np.sort(-rows)[:, :top_k]
-        close(arrays["top_logprobs"], best)
-        close(pick(rows, arrays["top_ids"]), best)
+        near(arrays["top_logprobs"], best)
+        near(pick(rows, arrays["top_ids"]), best)
         assert all(len(set(row)) == top_k for row in arrays["top_ids"])
     if candidates is not None:
         each = np.broadcast_to(candidates, (len(rows), np.shape(candidates)[-1]))
-        close(arrays["candidate_logprobs"], pick(rows, each))
+        near(arrays["candidate_logprobs"], pick(rows, each))
     if arrays.get("entropy") is not None:
-        close(arrays["entropy"], torch.special.entr(torch.tensor(rows).exp()).sum(1))
+        near(arrays["entropy"], torch.special.entr(torch.tensor(rows).exp()).sum(1))
     if arrays.get("ranks") is not None:
-        least, most = ((rows > own[:, None] + margin).sum(1) for margin in (TOLERANCE, -TOLERANCE))
+        least, most = ((rows > own[:, None] + margin).sum(1) for margin in (tolerance, -tolerance))
         assert (least + 1 <= arrays["ranks"]).all() and (arrays["ranks"] <= most).all()
 
 

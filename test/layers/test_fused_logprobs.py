@@ -273,3 +273,12 @@ def test_a_warm_head_neither_compiles_nor_syncs(monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert compiled == []
+
+
+def test_float32_rows_are_not_rounded_to_the_weights_type(backend, monkeypatch):
+    if not GPU:  # Triton's interpreter cannot multiply bf16, so it gets the same values in float32
+        monkeypatch.setattr(head, "_dense", lambda tensor: tensor.float().contiguous())
+    hidden, weight, targets = inputs(5, 256, 700, dtype=torch.float32)
+    weight, expected = weight.bfloat16(), reference(hidden, weight.bfloat16())
+    check(fused_logprobs(hidden, weight, targets, 5, **EXTRAS), expected, targets, exact=True)
+    assert (reference(hidden.bfloat16(), weight) - expected).abs().max() > 1e-2

@@ -1,5 +1,5 @@
 import pytest
-from harness import tiny_llama
+from checkpoints import tiny_llama
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import pytest
 import transformers
+from guided import guided_rows
 from harness import SMOL, check_arrays, close, reference, serve
 
 MESSAGES = [{"role": "user", "content": "What is the capital of France? One word."}]
@@ -58,4 +59,25 @@ def test_keys_that_a_route_cannot_honour_are_refused(server):
     assert "another in custom_params" in server.refusal(
         chat, **CHAT, logprob_arrays=True, custom_params={"logprob_arrays": "base64"}
     )
-    assert "guidance_scale" in server.refusal(chat, **CHAT, guidance_scale=2)
+    assert "meta_info" in server.refusal("/v1/completions", **text, return_unmask_steps=True)
+    assert "top level of a chat" in server.refusal(
+        "/v1/completions", **text, negative_messages=MESSAGES
+    )
+    assert "at most one" in server.refusal(
+        chat, **CHAT, guidance_scale=2, negative_messages=MESSAGES, negative_prompt="a"
+    )
+    assert "negative_messages" in server.refusal(chat, **CHAT, negative_messages=[{"role": 1}])
+
+
+def test_negative_messages_get_the_chat_template(server, tokenizer, prompt):
+    negative = [{"role": "user", "content": "Name a city."}]
+    ids = tokenizer.apply_chat_template(negative, add_generation_prompt=True)["input_ids"]
+    keys = {"guidance_scale": 3, "negative_messages": negative, "return_meta_info": True}
+    reply = server.post("/v1/chat/completions", **CHAT, **keys, logprob_arrays=True)
+    arrays = reply["choices"][0]["meta_info"]["logprob_arrays"]["output"]
+    output = arrays["token_ids"]
+    check_arrays(arrays, guided_rows(SMOL, prompt, ids, output, 3), output)
+    assert reply["usage"]["prompt_tokens"] == len(prompt)
+    item = {"context": MESSAGES, "negative_context": negative, "continuation": output}
+    [scored] = server.post("/v1/logprobs", items=[item], guidance_scale=3)["results"]
+    close(scored["logprobs"], arrays["logprobs"])

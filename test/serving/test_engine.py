@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from checkpoints import tiny_llama
 from harness import (
     GPU,
     arrays_of,
@@ -15,7 +16,6 @@ from harness import (
     generation,
     logits,
     random_ids,
-    tiny_llama,
 )
 
 from sglang_ext import async_score, score

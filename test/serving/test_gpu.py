@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from checkpoints import tiny_llama
 from harness import (
     GPU,
     RETRACT,
@@ -12,7 +13,6 @@ from harness import (
     random_ids,
     reference,
     serve,
-    tiny_llama,
 )
 
 from sglang_ext import score
@@ -55,12 +55,12 @@ def test_a_decoding_step_makes_no_host_sync(width):
     from sglang_ext.srt.layers.logprobs import record_layout
     from sglang_ext.srt.layers.logprobs.records import Accepted
     from sglang_ext.srt.managers.output_logprobs import Plan
-    from sglang_ext.srt.managers.state import OutputRecords
+    from sglang_ext.srt.managers.state import LogprobState, OutputRecords
     from sglang_ext.srt.managers.step import Step
 
     def req(k):
         output = OutputRecords(4 * record_layout.words(k, 1), 1.0)
-        ext = SimpleNamespace(top_k=k, candidate_ids=[3], output=output)
+        ext = SimpleNamespace(logprobs=LogprobState(k, [3], output))
         return SimpleNamespace(ext=ext, output_ids=[], return_logprob=False)
 
     step = Step([req(20), req(0)], deterministic=False)
@@ -76,5 +76,5 @@ def test_a_decoding_step_makes_no_host_sync(width):
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     step.deliveries[0]()
-    found = record_layout.unpack(step.reqs[1].ext.output.data, 0, 1)["logprobs"]
+    found = record_layout.unpack(step.reqs[1].ext.logprobs.output.data, 0, 1)["logprobs"]
     torch.testing.assert_close(torch.tensor(found), logits.log_softmax(1).diagonal()[width:].cpu())

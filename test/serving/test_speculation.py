@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from checkpoints import tiny_llama
 from harness import (
     GPU,
     RETRACT,
@@ -22,7 +23,6 @@ from harness import (
     random_ids,
     reference,
     serve,
-    tiny_llama,
 )
 from safetensors.torch import save_file
 from scipy.stats import chisquare

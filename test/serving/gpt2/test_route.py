@@ -140,7 +140,7 @@ GOOD = {"context": [1], "continuation": [2]}
         ({"items": []}, "items"),
         ({"topk": 1}, "topk"),
         ({"encoding": "hex"}, "encoding"),
-        ({"guidance_scale": 1.5}, "guidance_scale"),
+        ({"guidance_scale": 101}, "guidance_scale"),
         ({"lora_path": "absent"}, "LoRA"),
         ({"routed_dp_rank": 3}, "routed_dp_rank"),
         *[

@@ -1,0 +1,13 @@
+"""One server of the tiny model, under every kind of pressure, for each test in this folder."""
+
+import pytest
+from harness import RETRACT, serve
+
+
+@pytest.fixture(scope="package")
+def server(tiny):
+    flags = "--max-total-tokens 320 --max-running-requests 7 --chunked-prefill-size 16"
+    flags += " --prefill-decode-interval 2 --reasoning-parser qwen3"
+    with serve(tiny, flags, RETRACT) as server:
+        yield server
+        server.flush()
