@@ -73,4 +73,8 @@ def warm_up(
 
 
 def _backend(device: torch.device) -> ModuleType:
-    return twin
+    if device.type != "cuda" or torch.version.hip is not None:
+        return twin
+    from sglang_ext.srt.layers.remasking import launchers
+
+    return launchers
