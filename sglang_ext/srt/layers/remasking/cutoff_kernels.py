@@ -111,14 +111,12 @@ def find_cutoff(
     while tl.where(
         above >= goal, window.pivot < high, (reached < goal) & (floor >= low) & (floor > MASKED)
     ):
-        low, total = (
-            tl.where(above >= goal, window.pivot, low),
-            tl.where(above >= goal, above, total),
-        )
-        high, short = tl.where(above >= goal, high, floor), tl.where(above >= goal, short, reached)
-        window = sweep(
-            row, _aim(row, low, high, goal - short, total - short, BY_COUNT, VOCAB), VOCAB
-        )
+        if above >= goal:
+            low, total = window.pivot, above
+        else:
+            high, short = floor, reached
+        pivot = _aim(row, low, high, goal - short, total - short, BY_COUNT, VOCAB)
+        window = sweep(row, pivot, VOCAB)
         floor, above, reached = _span(row, window, BY_COUNT)
 
     lower = tl.maximum(_place(floor) + 1, _place(low))

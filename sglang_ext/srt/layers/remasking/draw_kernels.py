@@ -25,7 +25,7 @@ def _hashed(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
 @triton.jit
 def _race(weights: tl.tensor, key: tl.tensor, entrants: tl.tensor) -> tl.tensor:
     """The index of the winner, as in `noise.race`."""
-    uniform = ((_hashed(key, entrants).to(tl.int32) & (2**23 - 1)).to(tl.float32) + 0.5) / 2**23
+    uniform = ((_hashed(key, entrants).to(tl.int32) & (2**23 - 1)).to(tl.float32) + 0.5) * 2**-23
     return tl.argmax(weights / -tl.log(uniform), 0)
 
 

@@ -63,7 +63,7 @@ def fix_blocks(
     picked = tl.where(
         strategy == _ENTROPY_BOUNDED,
         (rank == 0) | (spent + cost < threshold),
-        (rank < quota) | (strategy == _DYNAMIC) & (-cost > threshold),
+        (rank < quota) | (-cost > tl.where(strategy == _DYNAMIC, threshold, float("inf"))),
     )
     fixed = is_masked & (picked | (step >= allowed - 1))
     token = tl.load(draws + place * 4, fixed, -1.0).to(tl.int32)

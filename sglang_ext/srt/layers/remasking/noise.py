@@ -27,5 +27,5 @@ def hashed(key: Tensor, counter: Tensor) -> Tensor:
 def race(weights: Tensor, keys: Tensor, first: int) -> Tensor:
     """The winner [N] of each row of `weights` [N, n], whose entrants are numbered from `first`."""
     entrants = first + torch.arange(weights.shape[1], device=weights.device)
-    uniform = ((hashed(keys[:, None], entrants) & (2**23 - 1)).float() + 0.5) / 2**23
+    uniform = ((hashed(keys[:, None], entrants) & (2**23 - 1)).float() + 0.5) * 2**-23
     return (weights / -uniform.log()).argmax(1)

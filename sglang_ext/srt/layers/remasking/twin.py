@@ -59,7 +59,7 @@ def _cutoffs(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> T
     kth = logits.gather(1, top_k.clamp(max=logits.shape[1]).long()[:, None] - 1)
     running = (weights.gather(1, order) * (logits >= kth)).cumsum(1)
     last = (running < top_p[:, None] * running[:, -1:]).sum(1, keepdim=True)
-    return torch.where(top_p[:, None] < 1, logits.gather(1, last), kth)
+    return torch.where(top_p[:, None] < 1, logits.gather(1, last).maximum(kth), kth)
 
 
 def fix(draws: Tensor, tokens: Tensor, masked: Tensor, steps: Tensor, table: Tensor) -> Tensor:

@@ -29,10 +29,11 @@ class Unmasker:
     def __call__(
         self, logits: Tensor, tokens: Tensor, masked: Tensor, steps: Tensor, positions: Tensor
     ) -> Tensor:
-        """Fix some of the `masked` [B, L] among `tokens` [B, L], in place, from `logits` [B * L, V].
+        """Fix some `masked` positions of `tokens`, both [B, L], from `logits` [B * L, V].
 
-        `steps` [B] counts from 0 within each block, and `positions` [B, L] are absolute. Returns
-        int32 [B, L, 2]: the token that this call fixed, or -1, and the bits of its float32 logprob.
+        `steps` [B] counts from 0 within each block, and `positions` [B, L] are absolute. Writes
+        `tokens` in place, and returns int32 [B, L, 2]: the token that this call fixed, or -1, and
+        the bits of its float32 logprob.
         """
         if (
             tokens.shape != masked.shape
