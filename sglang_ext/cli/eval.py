@@ -1,0 +1,41 @@
+"""`sglang-ext eval`: lm-evaluation-harness's own command, with our model registered."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+
+def add_command(commands: Any) -> None:
+    # No argument can begin with this prefix, so every flag is left to lm-eval, --help included.
+    parser = commands.add_parser(
+        "eval", help="run lm-evaluation-harness", add_help=False, prefix_chars="\0"
+    )
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    if find_spec("lm_eval") is None:
+        raise RuntimeError(
+            'eval needs lm-evaluation-harness: run `pip install ".[eval]"` in a clone of sglang-ext'
+        )
+    from lm_eval.__main__ import cli_evaluate
+
+    import sglang_ext.evaluation.model  # noqa: F401
+
+    own, sys.argv = sys.argv, ["sglang-ext eval", *with_our_model(args.arguments)]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = own
+
+
+def with_our_model(arguments: list[str]) -> list[str]:
+    """A run uses our model, unless a later --model or a configuration file chooses."""
+    flags = arguments[1:] if arguments[:1] == ["run"] else arguments
+    if not flags or not flags[0].startswith("-"):
+        return arguments
+    if any(flag.startswith(("--config", "-C")) for flag in flags):
+        return ["run", *flags]
+    return ["run", "--model", "sglang-ext", *flags]

@@ -1,0 +1,1 @@
+"""Whole data sets through an Engine or a server. Only `model` needs lm-evaluation-harness."""

@@ -1,0 +1,248 @@
+"""The lm-evaluation-harness model `sglang-ext`. Importing this module registers it."""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import lm_eval.models  # noqa: F401  (lm-eval adds its own models only to an empty registry)
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+from transformers import AutoTokenizer
+
+from sglang_ext.client import Score
+from sglang_ext.evaluation import calls
+from sglang_ext.evaluation.sampling import sampling_params
+from sglang_ext.evaluation.served import Ids, Local, Remote, Served
+
+logger = logging.getLogger(__name__)
+
+# SGLang generates from a prompt only if it leaves this much of the window free.
+_PROMPT_MARGIN = 7
+# What lm-eval passes when the user names no device.
+_DEFAULT_DEVICE = "cuda:0"
+
+
+class Pair(NamedTuple):
+    name: str
+    context: Ids
+    continuation: Ids
+
+
+@register_model("sglang-ext")
+class SGLangExtLM(TemplateLM):
+    """Tokenises and truncates as lm-eval's `hf` model does, and sends SGLang the ids."""
+
+    def __init__(
+        self,
+        pretrained: str | None = None,
+        *,
+        url: str | None = None,
+        base_url: str | None = None,
+        engine: Any = None,
+        api_key: str | None = None,
+        tokenizer: str | None = None,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        guidance_scale: float = 1.0,
+        negative_prompt: str | None = None,
+        lora_path: str | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | None = None,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+        batch_size: int | str = 1,
+        max_batch_size: int | None = None,
+        device: str = _DEFAULT_DEVICE,
+        **engine_options: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(think_end_token, str | None):
+            raise ValueError("think_end_token must be text")
+        loading = {"trust_remote_code": trust_remote_code, "revision": revision}
+        if running := [target for target in (url, base_url, engine) if target is not None]:
+            self.served = _attach(running, api_key, device, engine_options)
+        elif pretrained is not None:
+            self.served = _start(pretrained, device, loading | engine_options)
+        else:
+            raise ValueError("--model_args needs pretrained=NAME or url=URL")
+        info = self.served.model_info()
+        if running and pretrained not in (None, info["model_path"], info["served_model_name"]):
+            raise ValueError(f"pretrained is {pretrained}, but {info['model_path']} is served")
+
+        bos = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
+        source = tokenizer or info["tokenizer_path"]
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(source, **loading, **bos)
+        except OSError as error:
+            raise OSError(f"no tokenizer at {source}; name one with tokenizer=: {error}") from error
+        self.max_length = self.served.window(max_length, "max_length")
+        self.max_gen_toks, self.add_bos_token = max_gen_toks, add_bos_token
+        starts = prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        self._prefix = next(token for token in starts if token is not None)
+        self._prefix_text = self.tokenizer.decode([self._prefix])
+        self.guidance_scale, self.negative_prompt = guidance_scale, negative_prompt
+        self.lora_path, self.think_end_token = lora_path, think_end_token
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self.chat_template_args = (chat_template_args or {}) | thinking
+        # lm-eval passes 1 when the user names no size, so 1 leaves batching to SGLang too.
+        fixed = str(batch_size).isdecimal() and int(batch_size) > 1
+        self.call_size = int(batch_size) if fixed else max_batch_size or calls.MAX_ITEMS
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._prefix
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> Ids:
+        if add_special_tokens is None:  # a chat template may have written the BOS token already
+            add_special_tokens = self.add_bos_token is not False and not string.startswith(
+                self._prefix_text
+            )
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **self.chat_template_args,
+        )
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[tuple[str, str], Ids, Ids]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        pairs, cut = [], 0
+        for (_, text), context, continuation in requests:
+            name, room = f"the request for {text[:40]!r}", self.max_length + 1 - len(continuation)
+            if room < 1:
+                raise ValueError(
+                    f"{name}: has {len(continuation)} tokens, and max_length is {self.max_length}"
+                )
+            cut += len(context) > room
+            pairs.append(Pair(name, context[-room:], continuation))
+        _warn_of_cuts(cut)
+        answers = []
+        for result, (key, _, _) in zip(self._score(pairs, disable_tqdm), requests, strict=True):
+            answers.append((result.sum_logprob, result.is_greedy))
+            self.cache_hook.add_partial("loglikelihood", key, answers[-1])
+        return answers
+
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        owners, pairs = [], []
+        for index, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(ids, self._prefix, self.max_length, 1):
+                owners.append(index)
+                pairs.append(Pair(f"document {index + 1}", *make_disjoint_window(window)))
+        totals = [0.0] * len(requests)
+        for result, index in zip(self._score(pairs, disable_tqdm), owners, strict=True):
+            totals[index] += result.sum_logprob
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        custom: dict[str, Any] = {}
+        if self.guidance_scale != 1:
+            custom["guidance_scale"] = self.guidance_scale
+        if self.negative_prompt is not None:
+            custom["negative_prompt"] = self.negative_prompt
+        jobs, cut = [], 0
+        for request in requests:
+            ids = self.tok_encode(request.args[0]) or [self._prefix]
+            params = sampling_params(request.args[1], self.max_gen_toks, custom)
+            new = params["max_new_tokens"]
+            room = min(self.max_length - new, self.served.context_len - _PROMPT_MARGIN)
+            if room < 1:
+                raise ValueError(f"max_gen_toks of {new} fills the max_length of {self.max_length}")
+            cut += len(ids) > room
+            jobs.append((request.args, ids[-room:], params))
+        _warn_of_cuts(cut)
+
+        texts = []
+        with tqdm(total=len(jobs), desc="Generating", disable=disable_tqdm) as progress:
+            for call in calls.split(jobs, lambda job: len(job[1]), most=self.call_size):
+                # A stop string inside the thinking must not end the answer.
+                unstopped = {"stop": None} if self.think_end_token else {}
+                replies = self.served.generate(
+                    input_ids=[ids for _, ids, _ in call],
+                    sampling_params=[params | unstopped for _, _, params in call],
+                    lora_path=self.lora_path,
+                )
+                for reply, (key, _, params) in zip(replies, call, strict=True):
+                    texts.append(self._answer(reply, params["stop"]))
+                    if not params["temperature"]:
+                        self.cache_hook.add_partial("generate_until", key, texts[-1])
+                progress.update(len(call))
+        return texts
+
+    def _answer(self, reply: dict[str, Any], stop: list[str]) -> str:
+        if (finish := reply["meta_info"]["finish_reason"])["type"] == "abort":
+            raise RuntimeError(f"a generation was aborted: {finish['message']}")
+        text = self.tokenizer.decode(reply["output_ids"], skip_special_tokens=True)
+        return postprocess_generated_text(text, stop, self.think_end_token)
+
+    def _score(self, pairs: list[Pair], quiet: bool) -> Iterator[Score]:
+        def tokens(pair: Pair) -> int:
+            return len(pair.context) + len(pair.continuation)
+
+        shared = {} if self.negative_prompt is None else {"negative_context": self.negative_prompt}
+        with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
+            for call in calls.split(pairs, tokens, most=self.call_size):
+                yield from self.served.score(
+                    [{"context": p.context, "continuation": p.continuation} | shared for p in call],
+                    [pair.name for pair in call],
+                    guidance_scale=self.guidance_scale,
+                    lora_path=self.lora_path,
+                )
+                progress.update(len(call))
+
+
+def _attach(
+    targets: list[Any], api_key: str | None, device: str, options: dict[str, Any]
+) -> Served:
+    if len(targets) > 1:
+        raise ValueError("give only one of url, base_url and engine")
+    if options:
+        raise ValueError(f"{', '.join(options)}: not an option for a model that is already running")
+    if device != _DEFAULT_DEVICE:
+        logger.warning("device=%s has no effect on a model that is already running", device)
+    if isinstance(target := targets[0], str):
+        return Remote(target, api_key or os.environ.get("SGLANG_API_KEY"))
+    return Local(target)
+
+
+def _start(model: str, device: str, options: dict[str, Any]) -> Served:
+    """SGLang shuts the Engine down when the process ends."""
+    import sglang
+
+    if device != _DEFAULT_DEVICE:
+        kind, _, index = device.partition(":")
+        options = {"device": kind, "base_gpu_id": int(index or 0)} | options
+    try:
+        return Local(sglang.Engine(model_path=model, **options))
+    except TypeError as error:
+        raise ValueError(f"SGLang cannot start with these --model_args: {error}") from error
+
+
+def _warn_of_cuts(count: int) -> None:
+    if count:
+        logger.warning("%d contexts were cut from the left to fit the window", count)
