@@ -1,16 +1,22 @@
 """The `sglang-ext` command."""
 
 import argparse
+import threading
 from collections.abc import Sequence
 
-from sglang_ext.cli import score
+from tqdm import tqdm
+
+from sglang_ext.cli import eval, score
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="sglang-ext", description="Fast logprobs on SGLang.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     score.add_command(commands)
+    eval.add_command(commands)
     args = parser.parse_args(arguments)
+    # tqdm's own lock spans processes, and prints a traceback after an Engine's shutdown.
+    tqdm.set_lock(threading.RLock())
     try:
         args.run(args)
     except (ValueError, OSError, RuntimeError) as error:

@@ -1,61 +1,30 @@
-"""`sglang-ext score`: a file of items in, a line of JSON per item out."""
+"""`sglang-ext score`: a file of items in, a result per item out."""
 
 import argparse
 import itertools
 import math
 import os
-import re
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 import orjson
 from tqdm import tqdm
 
-from sglang_ext.cli import lines
-from sglang_ext.client import Score, score
-from sglang_ext.protocol import MAX_TOP_K
-
-DEFAULT_MODEL = "openai-community/gpt2"
-# Calls grow from the first size to the last, or to about this much text: progress shows early,
-# and a GPU still gets full batches.
-_FIRST_CALL, _LARGEST_CALL, _CALL_BYTES = 8, 512, 1 << 20
+from sglang_ext.cli import flags, jsonl, lines, resume, stride
+from sglang_ext.cli.lines import Line
+from sglang_ext.cli.page import Page
+from sglang_ext.client import Score
+from sglang_ext.evaluation import calls
+from sglang_ext.evaluation.served import Local, Remote, Served
 
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("score", help="score a file of items", description=__doc__)
-    parser.add_argument(
-        "file",
-        nargs="?",
-        default="-",
-        metavar="FILE",
-        help="JSON Lines, or plain text with an item on each line (default: standard input)",
-    )
-    target = parser.add_mutually_exclusive_group()
-    target.add_argument(
-        "--model",
-        default=DEFAULT_MODEL,
-        metavar="NAME",
-        help="a model to load (default: %(default)s)",
-    )
-    target.add_argument("--url", help="a running server")
-    parser.add_argument(
-        "--api-key",
-        default=os.environ.get("SGLANG_API_KEY"),
-        metavar="KEY",
-        help="the server's key (default: $SGLANG_API_KEY)",
-    )
-    parser.add_argument(
-        "--top-k",
-        type=int,
-        default=0,
-        metavar="K",
-        help="also give the K likeliest tokens at each position",
-    )
-    parser.add_argument("--output", metavar="OUT", help="where to write (default: standard output)")
+    flags.add(parser)
     parser.set_defaults(run=run)
 
 
@@ -66,11 +35,12 @@ class Totals:
     greedy: int = 0
     logprob: float = 0.0
 
-    def add(self, result: Score) -> None:
-        self.items += 1
-        self.tokens += len(result.token_ids)
-        self.greedy += result.is_greedy
-        self.logprob += result.sum_logprob
+    def add(self, results: Iterable[Score]) -> None:
+        for result in results:
+            self.items += 1
+            self.tokens += len(result.token_ids)
+            self.greedy += result.is_greedy
+            self.logprob += result.sum_logprob
 
     def __str__(self) -> str:
         loss = -self.logprob / self.tokens
@@ -82,78 +52,110 @@ class Totals:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not 0 <= args.top_k <= MAX_TOP_K:
-        raise ValueError(f"--top-k must be between 0 and {MAX_TOP_K}")
-    # tqdm's own lock spans processes, and prints a traceback after the Engine's shutdown.
-    tqdm.set_lock(threading.RLock())
-    piped, totals = args.file == "-", Totals()
+    flags.check(args)
+    options, totals = flags.options(args), Totals()
     with ExitStack() as stack:
-        source = stack.enter_context(
-            open(0 if piped else args.file, encoding="utf-8-sig", closefd=not piped)
-        )
-        if (
-            args.output
-            and os.path.exists(args.output)
-            and os.path.samestat(os.fstat(source.fileno()), os.stat(args.output))
-        ):
-            raise ValueError("--output would overwrite the input")
-        count = None
-        if source.seekable():  # a bad line then shows before the model loads
-            count = sum(1 for _ in lines.read(source, args.file))
-            source.seek(0)
-        calls = _calls(lines.read(source, args.file))
-        if (first := next(calls, None)) is None:
+        source = stack.enter_context(lines.open_source(args.file))
+        writer = _writer(args, source)
+        count = _count(args, source)
+        todo = lines.read(source, args.file, args.field, args.encoding)
+        if args.resume:
+            totals.add(resume.matched(writer.earlier(), todo, args.field, options))
+        first = list(itertools.islice(todo, 1))
+        if not first and not totals.items:
             raise ValueError("the input has no items")
-        sink = stack.enter_context(open(args.output or os.dup(1), "wb"))
-        target = args.url or stack.enter_context(_engine(args.model))
-        progress = stack.enter_context(tqdm(total=count, unit=" items", leave=False))
-        for call in itertools.chain([first], calls):
-            for line, result in zip(call, _score(target, call, args), strict=True):
-                fields = {name: value for name, value in vars(result).items() if value is not None}
-                options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-                sink.write(orjson.dumps(line.fields | {"score": fields}, option=options))
-                totals.add(result)
-            with tqdm.external_write_mode():
-                sink.flush()
-            progress.update(len(call))
+        writer.open(stack)
+        if first or args.html:
+            html = args.html and stack.enter_context(open(args.html, "w", encoding="utf-8"))
+            served = stack.enter_context(_served(args))
+            page = _page(args, html, served, writer, totals.items) if html else None
+            with tqdm(total=count, initial=totals.items, unit=" items", leave=False) as progress:
+                for call in _calls(itertools.chain(first, todo), options):
+                    results = _score(served, call, args, options)
+                    writer.write(call, results)
+                    if page:
+                        page.write(call, results)
+                    totals.add(results)
+                    progress.update(len(call))
+            if page:
+                page.finish(str(totals))
+        writer.finish()
     print(totals, file=sys.stderr)
 
 
-def _calls(items: Iterator[lines.Line]) -> Iterator[list[lines.Line]]:
-    call: list[lines.Line] = []
-    limit, size = _FIRST_CALL, 0
-    for line in items:
-        call.append(line)
-        size += len(orjson.dumps(line.item))
-        if len(call) == limit or size >= _CALL_BYTES:
-            yield call
-            call, limit, size = [], min(2 * limit, _LARGEST_CALL), 0
-    if call:
-        yield call
+def _count(args: argparse.Namespace, source: IO[bytes]) -> int | None:
+    """Read the input through if it can be read twice: a bad line shows before the model loads."""
+    if not source.seekable():
+        return None
+    start = source.tell()
+    count = sum(1 for _ in lines.read(source, args.file, args.field, args.encoding))
+    source.seek(start)
+    return count
 
 
-def _score(target: Any, call: list[lines.Line], args: argparse.Namespace) -> list[Score]:
-    try:
-        return score(target, [line.item for line in call], top_k=args.top_k, api_key=args.api_key)
-    except ValueError as error:
-        named = re.sub(
-            r"^items\[(\d+)\](\.|: )", lambda m: f"line {call[int(m[1])].number}: ", str(error)
-        )
-        raise ValueError(named) from None
+def _writer(args: argparse.Namespace, source: IO[bytes]) -> Any:
+    if not lines.is_parquet(args.output or ""):
+        return jsonl.Writer(args.output)
+    from sglang_ext.cli import parquet
+
+    types = parquet.column_types(source) if lines.is_parquet(args.file) else {}
+    return parquet.Writer(args.output, types)
+
+
+def _page(args: argparse.Namespace, file: IO[str], served: Served, writer: Any, kept: int) -> Page:
+    """A page that begins with the results kept from an earlier run."""
+    title = "standard input" if args.file == "-" else os.path.basename(args.file)
+    page = Page(file, served, title)
+    for row in writer.earlier() if kept else ():
+        line, result = resume.restore("the output", row, args.field)
+        page.write([line], [result])
+    return page
+
+
+def _calls(todo: Iterable[Line], options: dict[str, Any]) -> Iterator[list[Line]]:
+    def size(line: Line) -> int:
+        """A text has no more tokens than bytes."""
+        values = line.item.values()
+        return sum(v.size if isinstance(v, np.ndarray) else len(orjson.dumps(v)) for v in values)
+
+    return calls.split(todo, size, 1 + options["top_k"] + len(options["candidate_ids"] or ()))
+
+
+def _score(
+    served: Served, call: list[Line], args: argparse.Namespace, options: dict[str, Any]
+) -> list[Score]:
+    def send(part: list[Line]) -> list[Score]:
+        return served.score([line.item for line in part], [line.name for line in part], **options)
+
+    if args.stride is None:
+        try:
+            return send(call)
+        except ValueError as error:
+            hint = "; --stride scores long items" if "context window" in str(error) else ""
+            raise ValueError(f"{error}{hint}") from None
+    if args.stride > (window := served.window(args.window, "--window")):
+        raise ValueError(f"--stride must not exceed the window, {window}")
+    groups = stride.cut(served, call, window, args.stride)
+    parts = _calls(itertools.chain.from_iterable(groups), options)
+    results = itertools.chain.from_iterable(map(send, parts))
+    return [stride.join(list(itertools.islice(results, len(group)))) for group in groups]
 
 
 @contextmanager
-def _engine(model: str) -> Iterator[Any]:
-    """An Engine whose processes print to standard error: standard output may carry results."""
+def _served(args: argparse.Namespace) -> Iterator[Served]:
+    """An Engine's processes print to standard error, since standard output may carry results."""
+    if args.url:
+        yield Remote(args.url, args.api_key)
+        return
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
-        print(f"Loading {model}", file=sys.stderr)
+        print(f"Loading {args.model}", file=sys.stderr)
         import sglang
 
-        engine = sglang.Engine(model_path=model)
+        engine = sglang.Engine(model_path=args.model)
         try:
-            yield engine
+            yield Local(engine)
         finally:
             engine.shutdown()
     finally:

@@ -1,20 +1,29 @@
 """`sglang-ext score`."""
 
+import gzip
 import json
 import math
+import os
+import shutil
 import subprocess
 import sys
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from harness import (
-    GPT2,
-    check_arrays,
-    reference,
-)
+from harness import GPT2, TOLERANCE, check_arrays, close, pick, random_ids, reference
+from playwright.sync_api import sync_playwright
+
+from sglang_ext.cli import main
 
 EOS = 50256
+STORY = (
+    "The ferry left at six, and by the time it reached the island the rain had stopped for good."
+)
 
 
 def command(server, *arguments, stdin=""):
@@ -25,6 +34,34 @@ def command(server, *arguments, stdin=""):
         capture_output=True,
         text=True,
     )
+
+
+@pytest.fixture
+def run(server, tmp_path, monkeypatch, capfd):
+    """The command in this process and in `tmp_path`. It gives what went to standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments, status=0):
+        code = 0
+        try:
+            main(["score", "--url", server.url, *arguments.split()])
+        except SystemExit as stop:
+            code = stop.code
+        messages = capfd.readouterr().err
+        assert code == status, messages
+        return messages
+
+    return run
+
+
+def save(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def load(name):
+    if name.endswith(".parquet"):
+        return pq.read_table(name).to_pylist()
+    return [json.loads(line) for line in Path(name).read_bytes().splitlines()]
 
 
 def test_the_command_on_plain_text(server, encode):
@@ -66,3 +103,203 @@ def test_the_command_keeps_format_1(server, tmp_path):
 def test_the_command_names_a_bad_line(server, second, words):
     run = command(server, stdin='{"text": "a"}\n\n' + second)
     assert run.returncode == 1 and words in run.stderr and "Traceback" not in run.stderr
+
+
+def test_standard_input_in_utf_16(server):
+    program = Path(sys.executable).with_name("sglang-ext")
+    data = "café\r\n\r\n日本\r\n".encode("utf-16")
+    output = subprocess.check_output([program, "score", "--url", server.url], input=data)
+    assert [json.loads(line)["text"] for line in output.splitlines()] == ["café", "日本"]
+
+
+def test_the_scoring_flags_and_gzip(run, encode):
+    Path("in.jsonl.gz").write_bytes(gzip.compress(json.dumps({"body": STORY}).encode()))
+    run(
+        "in.jsonl.gz --field body --output out.jsonl.gz --temperature 0.5 --entropy --ranks "
+        "--top-k 3 --candidate-ids 11,13"
+    )
+    result, ids = (
+        json.loads(gzip.decompress(Path("out.jsonl.gz").read_bytes()))["score"],
+        encode(STORY),
+    )
+    assert {"entropy", "ranks"} <= result.keys()
+    check_arrays(result, reference(GPT2, [EOS], ids, 0.5), ids, 3, [11, 13])
+
+
+def test_guidance_scale_on_the_command(run, encode):
+    item = {"context": "The ferry left at", "continuation": " six sharp"}
+    save("in.jsonl", [item, item | {"negative_context": "Meet me at"}])
+    run("in.jsonl --guidance-scale 1.5 --output out.jsonl")
+    context, ids = encode(item["context"]), encode(item["continuation"])
+    for row, negative in zip(load("out.jsonl"), [context[-1:], encode("Meet me at")], strict=True):
+        rows = 1.5 * reference(GPT2, context, ids) - 0.5 * reference(GPT2, negative, ids)
+        check_arrays(row["score"], rows - np.logaddexp.reduce(rows, 1, keepdims=True), ids)
+
+
+def strided(context, continuation, window, stride):
+    """Each token's reference row, from the tokens that its window holds before it."""
+    ids = context + continuation
+    first_end = window + 1 if len(context) <= window else len(context) + stride
+    rows, start = [], len(context)
+    for end in (*range(first_end, len(ids), stride), len(ids)):
+        rows.append(reference(GPT2, ids[max(0, end - window - 1) : start], ids[start:end]))
+        start = end
+    return np.concatenate(rows)
+
+
+def test_stride_scores_every_token_in_its_window(run, encode):
+    ids, candidates = encode(STORY), [[n, n + 1] for n in range(len(encode(STORY)))]
+    cases = [
+        ({"text": STORY, "candidate_ids": candidates}, [EOS], ids),
+        ({"text": "It fits."}, [EOS], encode("It fits.")),
+        ({"context": "The ferry ", "continuation": STORY[10:]}, ids[:2], ids[2:]),
+        ({"context": ids[:14], "continuation": ids[14:]}, ids[:14], ids[14:]),
+        ({"context": STORY, "continuation": ids[:3]}, ids, ids[:3]),
+    ]
+    save("in.jsonl", [item for item, _, _ in cases])
+    run("in.jsonl --stride 5 --window 8 --top-k 2 --ranks --output out.jsonl")
+    for row, (item, context, scored) in zip(load("out.jsonl"), cases, strict=True):
+        rows = strided(context, scored, 8, 5)
+        check_arrays(row["score"], rows, scored, 2, item.get("candidate_ids"))
+        close(row["score"]["sum_logprob"], pick(rows, scored).sum(), 10 * TOLERANCE)
+
+
+def test_a_document_longer_than_the_models_window(run):
+    ids = random_ids(1030, seed=0, vocab=EOS)
+    save("in.jsonl", [{"text": ids}])
+    assert "line 1: has 1031 tokens" in (messages := run("in.jsonl", status=1))
+    assert "--stride scores long items" in messages
+    assert "must not exceed the window, 1024" in run("in.jsonl --stride 1025", status=1)
+    run("in.jsonl --stride 512 --output out.jsonl")
+    [row] = load("out.jsonl")
+    assert row["score"]["token_ids"] == ids
+    close(row["score"]["logprobs"][-6:], pick(reference(GPT2, ids[5:-6], ids[-6:]), ids[-6:]))
+
+
+def test_parquet_keeps_format_1(run, encode):
+    own = pa.table(
+        {
+            "id": pa.array(range(10), pa.int16()),
+            "body": [f"Row {n}" + " again" * n for n in range(10)],
+            "seen": pa.array([datetime(2020, 1, 2)] * 10, pa.timestamp("ns")),
+            "price": [Decimal("1.50")] * 10,
+            "kind": pa.array(["a", "b"] * 5).dictionary_encode(),
+        }
+    )
+    pq.write_table(own, "in.parquet")
+    flags = "--field body --top-k 2 --candidate-ids 5,6,7 --entropy --ranks"
+    run(f"in.parquet --output out.parquet {flags}")
+    table, ints, floats = pq.read_table("out.parquet"), pa.list_(pa.int32()), pa.list_(pa.float32())
+    assert table.schema.metadata[b"sglang_ext.format"] == b"1"
+    assert table.schema.field(-1).type == pa.struct(
+        {
+            "token_ids": ints,
+            "logprobs": floats,
+            "sum_logprob": pa.float64(),
+            "is_greedy": pa.bool_(),
+            "weight_version": pa.string(),
+            "top_ids": pa.list_(ints),
+            "top_logprobs": pa.list_(floats),
+            "candidate_logprobs": pa.list_(floats),
+            "entropy": floats,
+            "ranks": ints,
+        }
+    )
+    assert table.drop("score").schema == own.schema
+    assert table.drop("score").to_pylist() == own.to_pylist()
+    assert sorted(os.listdir()) == ["in.parquet", "out.parquet"]
+
+    run(f"out.parquet --output out.jsonl {flags}")
+    last, ids = load("out.jsonl")[-1], encode(own["body"][-1].as_py())
+    assert (last["seen"], last["price"]) == ("2020-01-02T00:00:00", "1.50")
+    for result in last["score"], table["score"][-1].as_py():
+        check_arrays(result, reference(GPT2, [EOS], ids), ids, 2, [5, 6, 7])
+
+
+def test_parquet_takes_fields_that_appear_late_and_names_those_that_clash(run):
+    late = {"continuation": "b", "weight": 0.5, "tags": {"y": 2}, "candidate_ids": [[1, 2]]}
+    early = [{"text": "a", "weight": 1, "tags": {"x": 1}}] * 9
+    save("in.jsonl", [*early, late])
+    run("in.jsonl --output out.parquet")
+    *_, before, last = rows = load("out.parquet")
+    assert [row["weight"] for row in rows] == [1] * 9 + [0.5]
+    assert (rows[0]["continuation"], last["tags"]) == (None, {"x": None, "y": 2})
+    assert before["score"]["candidate_logprobs"] is rows[0]["score"]["candidate_logprobs"] is None
+    close(last["score"]["candidate_logprobs"], reference(GPT2, [EOS], [0])[:, 1:3])
+    for count in 1, 8:  # within a call, and between two
+        save("in.jsonl", [*early[:count], {"text": "a", "weight": "heavy"}])
+        messages = run("in.jsonl --output out.parquet", status=1)
+        assert f"line {count + 1}:" in messages and "weight" in messages
+    assert load("out.parquet") == rows
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_resume_after_a_kill(run, server, output):
+    """The first run has scored 8 lines, and waits for more, when it is killed."""
+    texts = [f"Line number {n}." for n in range(12)]
+    Path("in.txt").write_text("\n".join(texts))
+    summary = run("in.txt --output whole.jsonl").splitlines()[-1].strip()
+    program = Path(sys.executable).with_name("sglang-ext")
+    with subprocess.Popen(
+        [program, "score", "--url", server.url, "--output", output],
+        stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=os.environ | {"TQDM_MININTERVAL": "0"},
+    ) as first:  # fmt: skip
+        first.stdin.write("".join(f"{text}\n" for text in texts[:9]).encode())
+        first.stdin.flush()
+        shown = b""
+        while b"8 items" not in shown:
+            shown += (more := first.stderr.read1())
+            assert more, shown
+        first.kill()
+    if output == "out.jsonl":
+        os.truncate(output, os.path.getsize(output) - 20)
+
+    # Another temperature tells the new results from the kept ones.
+    messages = run(f"in.txt --output {output} --resume --temperature 2")
+    assert summary.split("perplexity")[0] in messages
+    kept = 7 if output == "out.jsonl" else 8
+    found, whole = load(output), load("whole.jsonl")
+    assert [row["text"] for row in found] == texts
+    assert [
+        np.allclose(a["score"]["logprobs"], b["score"]["logprobs"], atol=TOLERANCE)
+        for a, b in zip(found, whole, strict=True)
+    ] == [True] * kept + [False] * (12 - kept)
+
+    Path("in.txt").write_text("\n".join([*texts, "One more."]))
+    run(f"in.txt --output {output} --resume --html page.html --top-k 0")
+    assert load(output)[:-1] == found and load(output)[-1]["text"] == "One more."
+    assert Path("page.html").read_text().count("<section>") == 13
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
+def test_the_page_in_a_browser(run, encode):
+    texts = [
+        STORY * 2,
+        '</span><script>document.title = "ran"</script><img src=x> &amp; "{{ 1 }}" <!--',
+        "\n  Two\r\nlines\twith 日本語, привет and 😀",
+    ]
+    pair = {"context": "<b>The capital of France is ", "continuation": "Paris"}
+    save("<i>.jsonl", [*({"text": text} for text in texts), pair])
+    summary = run("<i>.jsonl --html page.html --output out.jsonl").splitlines()[-1].strip()
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        page = browser.new_page(viewport={"width": 900, "height": 600})
+        page.goto(Path("page.html").resolve().as_uri())
+        assert page.title() == "Logprobs of <i>.jsonl"
+        assert page.locator("script, img, b, i").count() == 0
+        assert page.locator(".text").all_text_contents() == [*texts, "".join(pair.values())]
+        assert page.locator("footer").inner_text() == summary
+
+        ids = encode(texts[0])
+        rows, tokens = reference(GPT2, [EOS], ids), page.locator("section").first.locator(".token")
+        colours = tokens.evaluate_all("all => all.map(t => getComputedStyle(t).backgroundColor)")
+        opacity = [float(colour.rstrip(")").split(",")[3]) for colour in colours]
+        close(opacity, np.minimum(-pick(rows, ids), 12) / 12 * 0.85, 0.06)
+
+        note = "token => getComputedStyle(token, '::after').content"
+        assert tokens.nth(4).evaluate(note) == "none"
+        tokens.nth(4).hover()
+        own, likeliest = tokens.nth(4).evaluate(note).split("likeliest:")
+        assert " six" in own and likeliest.count("%") == 5
+        assert encode(likeliest.split('\\"')[1]) == [rows[4].argmax()]

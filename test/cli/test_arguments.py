@@ -1,0 +1,101 @@
+"""What the command settles before it needs a model."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sglang_ext.cli import main
+from sglang_ext.cli.eval import with_our_model
+
+RESULT = {"token_ids": [1], "logprobs": [-1.0], "sum_logprob": -1.0, "is_greedy": False}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    """The status and the messages. No model can load here."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    (tmp_path / "in.txt").write_text("one\ntwo\n")
+
+    def run(arguments):
+        try:
+            main(arguments.split())
+        except SystemExit as stop:
+            return stop.code, capfd.readouterr().err
+        return 0, capfd.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--top-k 1025", "--top-k must be between 0 and 1024"),
+        ("--temperature 0", "temperature: Input should be greater than 0"),
+        ("--stride 0", "--stride must be at least 1"),
+        ("--window 8", "--window needs --stride"),
+        ("--resume", "--resume needs --output"),
+        ("--resume --output out.jsonl.gz", "--resume needs an --output that is not compressed"),
+        ("--output ./in.txt", "--output would overwrite the input"),
+        ("--html in.txt", "--html would overwrite the input"),
+        ("--html out --output out", "--html would overwrite --output"),
+        ("--output memory://out.parquet", "--output must be a local file"),
+    ],
+)
+def test_bad_flags_are_named_and_write_nothing(run, tmp_path, flags, words):
+    assert run(f"score in.txt {flags}") == (1, f"sglang-ext: {words}\n")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"in.txt": "one\ntwo\n"}
+
+
+@pytest.mark.parametrize(
+    ("texts", "result", "flags", "words"),
+    [
+        (["one", "other"], RESULT, "", "item 2 of the output is not line 2 of the input"),
+        (["one", "two", "three"], RESULT, "", "item 3 of the output lies beyond the end"),
+        (["one"], None, "", "item 1 of the output has no result"),
+        (["one"], RESULT, "--top-k 2", "scored with another --top-k"),
+        (["one"], RESULT, "--ranks", "scored with another --ranks"),
+        (["one"], RESULT | {"entropy": [1.0]}, "", "scored with another --entropy"),
+        (["one"], RESULT, "--candidate-ids 4,5", "scored with another --candidate-ids"),
+    ],
+)
+def test_resume_leaves_another_runs_output_alone(run, tmp_path, texts, result, flags, words):
+    stored = "".join(json.dumps({"text": text, "score": result}) + "\n" for text in texts) + '{"te'
+    (tmp_path / "out").write_text(stored)
+    status, messages = run(f"score in.txt --output out --resume {flags}")
+    assert status == 1 and words in messages and (tmp_path / "out").read_text() == stored
+
+
+def test_resuming_a_finished_run_needs_no_model(run, tmp_path):
+    stored = "".join(json.dumps({"text": text, "score": RESULT}) + "\n" for text in ("one", "two"))
+    (tmp_path / "out").write_text(stored)
+    status, messages = run("score in.txt --output out --resume")
+    assert status == 0 and messages.startswith("2 items, 2 tokens, perplexity 2.718")
+    assert (tmp_path / "out").read_text() == stored
+
+
+def test_eval_names_the_missing_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
+    status, messages = run("eval --tasks any")
+    assert status == 1 and 'pip install ".[eval]"' in messages
+
+
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [
+        ("--tasks a", "run --model sglang-ext --tasks a"),
+        ("run --model hf", "run --model sglang-ext --model hf"),
+        ("--config a.yaml", "run --config a.yaml"),
+        ("ls tasks", "ls tasks"),
+    ],
+)
+def test_eval_makes_our_model_the_default(given, passed):
+    assert with_our_model(given.split()) == passed.split()
+
+
+def test_the_command_starts_without_the_heavy_libraries():
+    code = "import sys, sglang_ext.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "sglang", "transformers", "lm_eval", "pyarrow"} & set(loaded)
