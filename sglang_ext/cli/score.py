@@ -96,6 +96,8 @@ def _count(args: argparse.Namespace, source: IO[bytes]) -> int | None:
 def _writer(args: argparse.Namespace, source: IO[bytes]) -> Any:
     if not lines.is_parquet(args.output or ""):
         return jsonl.Writer(args.output)
+    if not args.output.lower().endswith(lines.suffix(args.output)):
+        raise ValueError("--output: Parquet is compressed already, and takes no further suffix")
     from sglang_ext.cli import parquet
 
     types = parquet.column_types(source) if lines.is_parquet(args.file) else {}

@@ -38,6 +38,10 @@ def run(tmp_path, monkeypatch, capfd):
         ("--window 8", "--window needs --stride"),
         ("--resume", "--resume needs --output"),
         ("--resume --output out.jsonl.gz", "--resume needs an --output that is not compressed"),
+        (
+            "--output a.pq.gz",
+            "--output: Parquet is compressed already, and takes no further suffix",
+        ),
         ("--output ./in.txt", "--output would overwrite the input"),
         ("--html in.txt", "--html would overwrite the input"),
         ("--html out --output out", "--html would overwrite --output"),

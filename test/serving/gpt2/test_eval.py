@@ -168,6 +168,12 @@ def test_sampling_options_reach_the_server(ours):
     assert first == second != ""
 
 
+def test_stop_strings_apply_after_the_thinking(server, ours):
+    asked = requests(("1, 2, 3, 4,", {"until": [","], "max_gen_toks": 6}))
+    thinker = SGLangExtLM(url=server.url, think_end_token=" 5,")
+    assert (ours.generate_until(asked), thinker.generate_until(asked)) == ([" 5"], ["6"])
+
+
 def test_what_cannot_be_honoured_is_named(server, ours):
     for options, words in [
         ({"dtype": "float16"}, "dtype: not an option for a model that is already running"),
