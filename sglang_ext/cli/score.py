@@ -1,6 +1,7 @@
 """`sglang-ext score`: a file of items in, a result per item out."""
 
 import argparse
+import gc
 import itertools
 import math
 import os
@@ -127,6 +128,8 @@ def _score(
     served: Served, call: list[Line], args: argparse.Namespace, options: dict[str, Any]
 ) -> list[Score]:
     def send(part: list[Line]) -> list[Score]:
+        if args.url:  # httpx leaves each reply in a reference cycle, and replies are large
+            gc.collect()
         return served.score([line.item for line in part], [line.name for line in part], **options)
 
     if args.stride is None:
