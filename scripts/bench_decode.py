@@ -8,14 +8,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from benchmark import Targets, header, interleaved_ms, row
-from engines import VOCAB, Engine, Keep, add_options, generate, median, random_qwen3, take_turns
+from benchmark import GPU, Targets, header, interleaved_ms, row
+from engines import (
+    VOCAB,
+    Engine,
+    Keep,
+    add_options,
+    generate,
+    median,
+    quartiles,
+    random_qwen3,
+    speculation,
+    take_turns,
+)
 
 from sglang_ext.srt.layers.logprobs import record_layout
 from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
 
 PROMPTS = np.random.default_rng(0).integers(VOCAB, size=(64, 64)).tolist()
-NEW_TOKENS = 256
+NEW_TOKENS = 256 if GPU else 8
 # Form and k: the least share of the throughput without logprobs.
 LIMITS = {("arrays", 0): 0.97, ("arrays", 20): 0.90, ("lists", 20): 0.75}
 
@@ -126,7 +137,7 @@ def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rou
         ms = take_turns(variants, turns)
         for key, times in ms.items():
             speed, shares = len(PROMPTS) * NEW_TOKENS / median(times) * 1e3, ms[None] / times
-            spread = "{:.2f} to {:.2f}".format(*np.percentile(shares, [25, 75]))
+            spread = quartiles(shares)
             row(mode, float(pace), name, *key or ("none", ""), speed, median(shares), spread)
             if name == "ours" and key:
                 targets.at_least(f"{mode}, {key}", median(shares), LIMITS[key])
@@ -140,13 +151,6 @@ def main() -> None:
     targets = Targets()
     with ExitStack() as stack:
         model, draft = stack.enter_context(random_qwen3())
-        speculative = {
-            "speculative_algorithm": "STANDALONE",
-            "speculative_draft_model_path": draft,
-            "speculative_num_steps": 3,
-            "speculative_eagle_topk": 1,
-            "speculative_num_draft_tokens": 4,
-        }
         pairs = {
             mode: [
                 stack.enter_context(
@@ -154,7 +158,7 @@ def main() -> None:
                 )
                 for stock in (True, False)
             ]
-            for mode, options in {"plain": {}, "speculative": speculative}.items()
+            for mode, options in {"plain": {}, "speculative": speculation(draft)}.items()
         }
         for pair in pairs.values():
             for engine in pair:
@@ -174,7 +178,7 @@ def measure(targets: Targets, pairs: dict[str, list[Engine]], rounds: int) -> No
         "One read, ms",
         "Share of bandwidth",
     )
-    for k in 0, 20:
+    for k in (0, 20) if GPU else ():
         for temperature in 0, 0.7:
             step_alone(targets, k, temperature)
     header(

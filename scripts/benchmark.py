@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
 Name = TypeVar("Name")
 
 
@@ -20,11 +22,11 @@ def interleaved_ms(
     samples: dict[Name, list[float]] = {name: [] for name in variants}
     for turn in range(rounds + 1):
         for name, run in list(variants.items())[:: -1 if turn % 2 else 1]:
-            torch.cuda.synchronize()
+            torch.get_device_module(DEVICE).synchronize()
             start = time.perf_counter()
             for _ in range(calls):
                 run()
-            torch.cuda.synchronize()
+            torch.get_device_module(DEVICE).synchronize()
             samples[name].append((time.perf_counter() - start) * 1e3 / calls)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
@@ -46,7 +48,8 @@ class Targets:
 
     def __init__(self) -> None:
         self.misses: list[str] = []
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+        device = torch.cuda.get_device_name() if GPU else "No GPU: a rehearsal on a tiny model"
+        print(f"{device}, torch {torch.__version__}")
 
     def at_most(self, name: str, value: float, limit: float) -> None:
         if not value <= limit:

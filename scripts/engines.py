@@ -9,10 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from benchmark import DEVICE, GPU
 
 VOCAB = 151936
 Name = TypeVar("Name")
@@ -26,29 +28,44 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def random_qwen3() -> Iterator[tuple[str, str]]:
+def random_qwen3(architecture: str = "Qwen3ForCausalLM") -> Iterator[tuple[str, str]]:
     """Folders of a random model of Qwen3-0.6B's shape, and of its first two layers as a draft.
 
-    Large embeddings let the draft agree with the model about half the time.
+    Large embeddings let the draft agree with the model about half the time. Without a GPU the model
+    is tiny, which rehearses a benchmark's checks and says nothing of its targets.
     """
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
+    width, layers, heads = (1024, 28, 16) if GPU else (64, 2, 2)
     config = Qwen3Config(
-        vocab_size=VOCAB, hidden_size=1024, intermediate_size=3072, num_hidden_layers=28,
-        num_attention_heads=16, num_key_value_heads=8, head_dim=128, max_position_embeddings=4096,
-        tie_word_embeddings=False, eos_token_id=1,
+        vocab_size=VOCAB, hidden_size=width, intermediate_size=3 * width, num_hidden_layers=layers,
+        num_attention_heads=heads, num_key_value_heads=heads // 2, head_dim=128,
+        max_position_embeddings=4096, tie_word_embeddings=False, eos_token_id=1,
     )  # fmt: skip
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         model = Qwen3ForCausalLM(config).bfloat16()
     model.model.embed_tokens.weight.data *= 400
     model.lm_head.weight.data *= 3
     with tempfile.TemporaryDirectory() as target, tempfile.TemporaryDirectory() as draft:
         model.save_pretrained(target)
+        saved = Path(target, "config.json")
+        saved.write_text(saved.read_text().replace("Qwen3ForCausalLM", architecture))
         model.model.layers = model.model.layers[:2]
         model.config.num_hidden_layers, model.config.layer_types = 2, config.layer_types[:2]
         model.save_pretrained(draft)
         yield target, draft
+
+
+def speculation(draft: str) -> dict[str, Any]:
+    """Engine options for a chain of three drafts."""
+    return {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": draft,
+        "speculative_num_steps": 3,
+        "speculative_eagle_topk": 1,
+        "speculative_num_draft_tokens": 4,
+    }
 
 
 def generate(engine: Any, **fields: Any) -> list[dict[str, Any]]:
@@ -124,3 +141,7 @@ def take_turns(
 def median(samples: np.ndarray) -> float:
     """Ratios are taken within a round and then passed here, which cancels a host's slow drift."""
     return float(np.median(samples))
+
+
+def quartiles(samples: np.ndarray) -> str:
+    return "{:.2f} to {:.2f}".format(*np.percentile(samples, [25, 75]))

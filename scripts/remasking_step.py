@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from benchmark import Targets, header, interleaved_ms, row
+from benchmark import DEVICE, Targets, header, interleaved_ms, row
 from torch import Tensor
 
 from sglang_ext.srt.layers.remasking import STRATEGIES, Settings, Unmasker
 
 REQUESTS, BLOCK, VOCAB, MASK_ID = 128, 4, 151936, 151669
-DEVICE = "cuda"
 # A batch's (top_k, top_p) pairs, and the most reads of the logits that its step may cost.
 MIXES: dict[str, tuple[list[tuple[int, float]], int]] = {
     "greedy": ([(1, 1.0)], 3),

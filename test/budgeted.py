@@ -91,6 +91,14 @@ def check_budgets(server, model):
     return metas
 
 
+def check_budgets_by_ids(server, model):
+    """For any server, with or without a tokenizer."""
+    keys = {"thinking_start": [7, 8], "thinking_end": [9], "thinking_close": [10, 9, 11]}
+    requests = [budgeted([*range(20, 20 + 5 * n), 7, 8], n, 10, **keys) for n in range(6)]
+    for request, reply in zip(requests, server.together(requests), strict=True):
+        assert check_budgeted(model, request, reply, exits=[]) == 1
+
+
 def check_budget_with_a_grammar(server):
     request = budgeted([5, 6, THINK], 5, 30) | {"require_reasoning": True}
     request["sampling"] = {"regex": "(yes|no)!", "ignore_eos": False}

@@ -63,6 +63,7 @@ def tiny_sdar(folder):
     model = transformers.Qwen3ForCausalLM(config)
     model.lm_head.weight.data[:1000] *= 10
     model.bfloat16().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     path = folder / "config.json"
     path.write_text(
         json.dumps(json.loads(path.read_text()) | {"architectures": ["SDARForCausalLM"]})

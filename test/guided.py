@@ -16,10 +16,11 @@ from harness import (
 from scipy.special import log_softmax
 
 
-def guided_rows(model, prompt, negative, output, scale, temperature=1.0):
+def guided_rows(model, prompt, negative, output, scale, temperature=1.0, normalized=True):
     """Guided logprobs [n, V] at the output's positions."""
     cond, uncond = (reference(model, ids, output) for ids in (prompt, negative or prompt[-1:]))
-    return log_softmax((uncond + scale * (cond - uncond)) / temperature, 1)
+    mixed = (uncond + scale * (cond - uncond)) / temperature
+    return log_softmax(mixed, 1) if normalized else mixed
 
 
 def generated(model, prompt, negative, scale, new, **options):

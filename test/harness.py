@@ -9,6 +9,8 @@ import re
 import shlex
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ import transformers
 from checkpoints import TINY_VOCAB
 from launcher import Process
 
+ROOT = Path(__file__).parents[1]
 GPU = torch.cuda.is_available()
 # A GPU serves bfloat16, and the CPU float32.
 TOLERANCE = 0.3 if GPU else 1e-3
@@ -42,6 +45,12 @@ def child_env(**extra):
     }
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return env | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)} | extra
+
+
+def run_program(path, arguments):
+    """What a script or an example prints."""
+    command = [sys.executable, ROOT / path, *shlex.split(arguments)]
+    return subprocess.check_output(command, env=child_env(), text=True, timeout=900)
 
 
 class Server:

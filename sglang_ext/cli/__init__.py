@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from sglang_ext.cli import eval, score
+from sglang_ext.cli import doctor, eval, score
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -14,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     score.add_command(commands)
     eval.add_command(commands)
+    doctor.add_command(commands)
     args = parser.parse_args(arguments)
     # tqdm's own lock spans processes, and prints a traceback after an Engine's shutdown.
     tqdm.set_lock(threading.RLock())

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from sglang_ext import plugin
+from sglang_ext.cli.engine import started
 from sglang_ext.client import score
 
 _PACKAGES = "sglang-ext", "sglang", "torch", "triton", "flashinfer-python", "sglang-kernel"
@@ -40,9 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None:
         print("head: give --model or --url")
         return
-    from sglang_ext.cli.score import _engine
-
-    with _engine(args.model) as engine:
+    with started(args.model) as engine:
         info = engine.get_server_info()
     _scheduler(info)
 

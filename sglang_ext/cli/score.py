@@ -16,6 +16,7 @@ import orjson
 from tqdm import tqdm
 
 from sglang_ext.cli import flags, jsonl, lines, resume, stride
+from sglang_ext.cli.engine import started
 from sglang_ext.cli.lines import Line
 from sglang_ext.cli.page import Page
 from sglang_ext.client import Score
@@ -148,22 +149,8 @@ def _score(
 
 @contextmanager
 def _served(args: argparse.Namespace) -> Iterator[Served]:
-    """An Engine's processes print to standard error, since standard output may carry results."""
     if args.url:
         yield Remote(args.url, args.api_key)
-        return
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        print(f"Loading {args.model}", file=sys.stderr)
-        import sglang
-
-        engine = sglang.Engine(model_path=args.model)
-        try:
+    else:
+        with started(args.model) as engine:
             yield Local(engine)
-        finally:
-            engine.shutdown()
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)

@@ -59,7 +59,7 @@ def test_the_host_agrees_with_the_history(rules, prompt, wishes):
 
 @given(st.data(), st.sampled_from([1, 3, 6]))
 def test_the_device_agrees_with_the_history(backend, data, nodes):
-    """Two requests in rows 2 and 0 of three, over plain steps or random trees and accept lengths."""
+    """Two requests in rows 2 and 0 of three, over plain steps or random trees and acceptance."""
     table, rows, slots = BudgetTable(5, DEVICE), (2, 0), (1, 4)
     requests = [(data.draw(rules), data.draw(st.lists(tokens, max_size=6)), []) for _ in rows]
 

@@ -17,6 +17,7 @@ from harness import (
     logits,
     random_ids,
 )
+from scipy.special import log_softmax
 
 from sglang_ext import async_score, score
 
@@ -59,6 +60,12 @@ def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
         assert isinstance(result.top_ids, np.ndarray)
     with pytest.raises(ValueError, match=r"items\[0\].continuation"):
         score(engine, [{"continuation": []}])
+
+
+def test_guided_scoring_mixes_capped_logits(engine, models):
+    [result] = score(engine, ITEMS, guidance_scale=2, top_k=2)
+    mixed = 2 * capped(models[0], IDS)[7:-1] - capped(models[0], IDS[7:])[:-1]
+    check_arrays(vars(result), log_softmax(mixed, 1), IDS[8:], 2)
 
 
 def test_a_slow_reader_of_a_stream_loses_nothing(engine, models):

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from budgeted import check_budgets_by_ids
 from checkpoints import tiny_llama
+from guided import check_guided_scoring, check_mixed_pairs
 from harness import (
     GPU,
     RETRACT,
@@ -27,6 +29,9 @@ def test_a_mixed_batch_under_retraction(tiny):
         result = server.score(
             ids[:1], ids[1:], top_k=20, candidate_ids=[1, 2], temperature=2, **extras
         )
+        assert check_mixed_pairs(server, tiny, count=48, new=16) > 0
+        check_guided_scoring(server, tiny)
+        check_budgets_by_ids(server, tiny)
     check_arrays(result, reference(tiny, ids[:1], ids[1:], 2), ids[1:], 20, [1, 2])
     assert sum(meta["num_retractions"] for meta in metas) > 0
 

@@ -5,6 +5,8 @@ import json
 
 import pytest
 import torch
+from budgeted import check_budgets_by_ids
+from guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
 from harness import (
     GPU,
     TINY_VOCAB,
@@ -64,3 +66,13 @@ def test_adapter_and_base_in_one_batch(server, tiny, adapter):
 
 def test_a_mixed_batch(server, tiny):
     check_mixed(server, tiny, count=14, new=4)
+    check_mixed_pairs(server, tiny, count=12, new=6)
+    check_budgets_by_ids(server, tiny)
+
+
+def test_both_halves_of_a_pair_take_the_adapter(server, tiny, adapter):
+    request = guided(random_ids(9, 0), random_ids(20, 1), 3, 6)
+    tuned, base = server.together([request | {"lora_path": "tuned"}, request])
+    check_guided(adapter[1], request, tuned, exact=True)
+    check_guided(tiny, request, base, exact=True)
+    check_guided_scoring(server, adapter[1], lora_path="tuned")

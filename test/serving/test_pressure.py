@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from budgeted import check_budgets_by_ids
+from guided import check_guided_scoring, guided
 from harness import (
     GPT2,
     RETRACT,
@@ -11,6 +13,7 @@ from harness import (
     check_arrays,
     check_mixed,
     close,
+    generation,
     random_ids,
     reference,
     serve,
@@ -44,6 +47,13 @@ def test_chunk_boundaries(server):
 def test_many_requests_under_retraction(server):
     metas = check_mixed(server, GPT2, count=32, new=32, vocab=V)
     assert sum(meta["num_retractions"] for meta in metas) > 0
+
+
+def test_mixed_chunks_take_budgets_and_guided_scoring_but_no_pairs(server):
+    check_budgets_by_ids(server, GPT2)
+    check_guided_scoring(server, GPT2, V)
+    request = generation(**guided([5], None, 2, 4))
+    assert "--enable-mixed-chunk" in server.refusal("/generate", **request)
 
 
 def test_a_retracted_request_does_not_shift_its_neighbour(server):

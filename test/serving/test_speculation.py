@@ -7,7 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from budgeted import check_budget_with_a_grammar, check_budgets
 from checkpoints import tiny_llama
+from guided import check_guided_scoring, guided
 from harness import (
     GPU,
     RETRACT,
@@ -18,6 +20,7 @@ from harness import (
     check_mixed,
     check_reply,
     close,
+    generation,
     load,
     logits,
     random_ids,
@@ -29,7 +32,7 @@ from scipy.stats import chisquare
 
 CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
-TINY = "--skip-tokenizer-init --random-seed 0"
+TINY = "--reasoning-parser qwen3 --random-seed 0"
 REPEATS = [5, 6, 7, 5, 6, 7, 5, 6]
 
 
@@ -100,6 +103,18 @@ class TestTinyModel:
         metas = [meta for _ in range(2) for meta in check_mixed(server, tiny, count=14, new=24)]
         assert sum(meta["num_retractions"] for meta in metas) > 0
         assert min(tally(metas)) > 0
+
+    def test_budgets_are_exact(self, server, tiny):
+        metas = check_budgets(server, tiny)
+        assert sum(meta["num_retractions"] for meta in metas) > 0 and min(tally(metas)) > 0
+
+    def test_a_budget_with_a_grammar(self, server):
+        check_budget_with_a_grammar(server)
+
+    def test_guidance_scores_but_does_not_generate(self, server, tiny):
+        check_guided_scoring(server, tiny)
+        request = generation(**guided([5], None, 2, 4))
+        assert "--speculative-algorithm" in server.refusal("/generate", **request)
 
     def test_an_item_may_fill_the_window(self, server, tiny):
         ids = random_ids(513, 6)

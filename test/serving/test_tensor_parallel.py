@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from budgeted import check_budgets_by_ids
+from guided import check_guided_scoring, check_mixed_pairs
 from harness import RETRACT, TINY_VOCAB, check_arrays, check_mixed, random_ids, reference, serve
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -27,6 +29,12 @@ def test_shards_agree_with_transformers(server, tiny, k):
 def test_many_requests_under_retraction(server, tiny):
     metas = check_mixed(server, tiny, count=32, new=32)
     assert sum(meta["num_retractions"] for meta in metas) > 0
+
+
+def test_guidance_and_budgets(server, tiny):
+    assert check_mixed_pairs(server, tiny, count=12, new=8) > 0
+    check_guided_scoring(server, tiny)
+    check_budgets_by_ids(server, tiny)
 
 
 def test_what_needs_a_tokenizer_or_a_larger_vocabulary_is_refused(server):

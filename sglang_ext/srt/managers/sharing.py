@@ -17,11 +17,11 @@ class SharedPrefixes:
         self.owners: dict[Hashable, Req] = {}
 
     def must_wait(self, req: Req, cache: Any) -> bool:
-        return _key(req, cache) in self.owners
+        return bool(self.owners) and _key(req, cache, least=1) in self.owners
 
     def claim(self, req: Req, cache: Any) -> None:
         """`req` has just been admitted."""
-        if (key := _key(req, cache)) is not None:
+        if (key := _key(req, cache, MIN_SHARED_TOKENS)) is not None:
             self.owners[key] = req
 
     def forget_done(self) -> None:
@@ -33,10 +33,10 @@ class SharedPrefixes:
             }
 
 
-def _key(req: Req, cache: Any) -> Hashable:
-    """What names the request's shareable prefix, if enough of that is still to be computed."""
+def _key(req: Req, cache: Any, least: int) -> Hashable:
+    """What names the request's shareable prefix, if it lacks `least` tokens of that or more."""
     missing = req.ext.shared // cache.page_size * cache.page_size - req.prefix_len
     # A Mamba state is cached only where a request ends, not where the next one parts from it.
-    if missing < MIN_SHARED_TOKENS or cache.disable or cache.supports_mamba():
+    if missing < least or cache.disable or cache.supports_mamba():
         return None
     return req.extra_key, req.cache_salt, req.origin_input_ids[: req.ext.shared].tobytes()

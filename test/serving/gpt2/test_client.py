@@ -1,9 +1,8 @@
 """`score` and `async_score`, given a URL."""
 
 import asyncio
-import json
-import math
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from harness import (
     close,
     random_ids,
     reference,
+    run_program,
 )
 
 from sglang_ext import async_score, score
@@ -41,13 +41,13 @@ def test_the_python_client(server):
 
 @pytest.mark.skipif(not LAMBADA.exists(), reason="set LAMBADA to the path of lambada_test.jsonl")
 def test_lambada(server):
-    passages = [
-        json.loads(line)["text"].rpartition(" ") for line in LAMBADA.read_text().splitlines()[:200]
-    ]
-    scores = score(
-        server.url, [{"context": c, "continuation": " " + word} for c, _, word in passages]
-    )
-    assert sum(result.is_greedy for result in scores) == 74
-    assert math.exp(-np.mean([result.sum_logprob for result in scores])) == pytest.approx(
-        35.736, abs=2e-3
-    )
+    output = run_program("scripts/lambada.py", f"{LAMBADA} --url {server.url} --passages 200")
+    plain, guided = re.findall(r"(\d+) of 200, .* perplexity (\S+)", output)
+    assert (plain[0], guided[0]) == ("74", "94")
+    assert float(plain[1]) == pytest.approx(35.736, abs=2e-3)
+
+
+def test_the_distillation_example(server):
+    output = run_program("examples/distillation.py", f"--teacher {server.url}")
+    first, second, third = map(float, re.findall(r"top 20 is (\S+)", output))
+    assert first > second > third > 0

@@ -149,3 +149,23 @@ def test_a_stream_is_cumulative(server, custom):
     assert len(events) > 1
     for event in events:
         check_reply(GPT2, request, json.loads(event))
+
+
+@pytest.mark.parametrize("logprobs", [0, 1])
+@pytest.mark.parametrize("new", [0, 2])
+def test_an_echoed_prompt_has_its_logprobs(server, encode, logprobs, new):
+    text, ids = "The capital of France", encode("The capital of France")
+    reply = server.post(
+        "/v1/completions", model="gpt2", prompt=text, echo=True, logprobs=logprobs, max_tokens=new
+    )
+    [choice] = reply["choices"]
+    entries = choice["logprobs"]
+    assert {len(part) for part in entries.values()} == {len(ids) + new}
+    assert "".join(entries["tokens"]) == choice["text"] and choice["text"].startswith(text)
+    assert entries["token_logprobs"][0] is None and reply["usage"]["completion_tokens"] == new
+    close(entries["token_logprobs"][1:4], pick(reference(GPT2, ids[:1], ids[1:]), ids[1:]))
+    assert all(len(top or ()) == logprobs for top in entries["top_logprobs"][1:])
+
+
+def test_no_tokens_need_an_echo(server):
+    assert "max_tokens" in server.refusal("/v1/completions", model="gpt2", prompt="a", max_tokens=0)

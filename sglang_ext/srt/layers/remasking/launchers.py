@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs.launch import launch
+from sglang_ext.srt.layers.launch import launch
 from sglang_ext.srt.layers.remasking.draw_kernels import draw_rows
 from sglang_ext.srt.layers.remasking.fix_kernels import fix_blocks
 from sglang_ext.srt.layers.remasking.noise import LANES

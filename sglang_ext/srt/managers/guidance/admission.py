@@ -65,12 +65,14 @@ class Gate:
         self.verdict = AddReqResult.CONTINUE
 
     def has_room_for_both(self, leader: Req) -> bool:
-        if is_scored(leader):
+        # On an idle server, waiting frees nothing: a pair that does not fit is found by trying.
+        if is_scored(leader) or self._is_idle():
             return True
         negative, output = leader.ext.params.negative_prompt_ids, leader.output_ids
         prompts = len(leader.origin_input_ids) + len(negative) + 2 * len(output)
         new_tokens = min(_tokens_left(leader), CLIP_MAX_NEW_TOKENS)
-        need = pairs.joint_need(prompts, new_tokens, self.adder.page_size)
+        # The leader's cached prefix is locked by now, so the room that is left excludes it.
+        need = pairs.joint_need(prompts - leader.prefix_len, new_tokens, self.adder.page_size)
         if self._free_slots() < 2 and self.scheduler.enable_priority_preemption:
             self.adder.preempt_to_schedule(leader)
         if self._free_slots() < 2 or need >= self.adder.rem_total_tokens:
@@ -110,6 +112,10 @@ class Gate:
 
     def is_lost(self, shadow: Req) -> bool:
         return shadow.is_retracted or isinstance(shadow.finished_reason, FINISH_ABORT)
+
+    def _is_idle(self) -> bool:
+        adder = self.adder
+        return not (adder.running_batch.reqs or adder.can_run_list or self.scheduler.last_batch)
 
     def _free_slots(self) -> int:
         running, added = self.adder.running_batch, self.adder.can_run_list

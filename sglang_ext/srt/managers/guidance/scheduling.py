@@ -70,7 +70,7 @@ class PairScheduler(Pairs[Req]):
         if len(batch.reqs) != 2:
             return False
         shadow, leader = self.together(batch.reqs)
-        if self.shadows.get(leader) is not shadow:
+        if leader not in self.shadows or self.shadows[leader] is not shadow:
             return False
         resumed_at = len(shadow.origin_input_ids) - len(leader.ext.params.negative_prompt_ids)
         return len(leader.output_ids) == resumed_at and batch.check_decode_mem()

@@ -1,0 +1,86 @@
+"""Large calls: shared contexts, limits, the event loop, and clients that leave."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+from harness import GPT2, check_arrays, random_ids, reference
+
+from sglang_ext import protocol, score
+
+V = 50257
+
+
+def test_choices_compute_their_context_once(server):
+    contexts = [random_ids(500, seed, V) for seed in (0, 1)]
+    items = [
+        {"context": context, "continuation": random_ids(3 + choice, choice, V)}
+        for choice in range(4)
+        for context in contexts
+    ]
+    scores = []
+    computed = server.prefilled(lambda: scores.extend(score(server.url, items)))
+    assert 2 * 500 <= computed <= 2 * 1.1 * (500 + 3 + 4 + 5 + 6)
+    for item, result in zip(items[-2:], scores[-2:], strict=True):
+        check_arrays(vars(result), reference(GPT2, *item.values()), item["continuation"])
+
+
+@pytest.mark.parametrize(
+    ("count", "length", "top_k", "words"),
+    [
+        (protocol.MAX_ITEMS + 1, 1, 0, "at most 16384 items"),
+        (4200, 1000, 0, "limit of 4194304 tokens"),
+        (70, 1000, 1024, "limit of 67108864 values"),
+    ],
+)
+def test_a_call_beyond_a_limit_computes_nothing(server, count, length, top_k, words):
+    def call():
+        with pytest.raises(ValueError, match=words):
+            score(server.url, [{"continuation": np.full(length, 5)}] * count, top_k=top_k)
+
+    assert server.prefilled(call) == 0
+
+
+def test_a_body_beyond_the_limit_gets_413(server):
+    response = server.http.post(
+        "/v1/logprobs",
+        content=b" " * (protocol.MAX_BODY_BYTES + 1),
+        headers={"Content-Type": "application/json"},
+    )
+    assert response.status_code == 413 and str(protocol.MAX_BODY_BYTES) in response.text
+
+
+def test_other_routes_answer_while_a_large_reply_is_written(server):
+    """The reply is not read, so its writing is under way for as long as the other route takes."""
+    items = [{"continuation": random_ids(500, 0, V)}] * 2
+    with server.http.stream("POST", "/v1/logprobs", json={"items": items, "top_k": 1024}) as reply:
+        assert reply.headers["transfer-encoding"] == "chunked"
+        assert server.http.get("/model_info").is_success
+        reply.read()
+    assert [np.shape(result["top_ids"]) for result in reply.json()["results"]] == [(500, 1024)] * 2
+
+
+def many(count):
+    return [{"continuation": random_ids(500, seed, V)} for seed in range(count)]
+
+
+def test_a_client_that_leaves_takes_its_items_along(server):
+    def call():
+        with pytest.raises(TimeoutError):
+            score(server.url, many(200), timeout=1)
+
+    assert server.prefilled(call) < 200 * 500 / 4
+
+
+def test_an_item_that_fails_ends_the_call(server):
+    def call():
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(server.http.post, "/v1/logprobs", json={"items": many(400)})
+            while not server.http.get("/v1/loads").json()["loads"][0]["num_waiting_reqs"]:
+                time.sleep(0.05)
+            server.post("/abort_request", abort_all=True)
+        assert reply.result().status_code == httpx.codes.SERVICE_UNAVAILABLE
+
+    assert server.prefilled(call) < 400 * 500 / 8

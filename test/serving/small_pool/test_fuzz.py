@@ -1,0 +1,64 @@
+"""No request kills the server, or gets a 500."""
+
+import pytest
+from fuzzing import FIELDS, KEYS, SCORING, VALUES, check_answered, check_generate, values
+from guided import check_guided, guided
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+# With these on, a key's value reaches the code that uses it.
+ON = {"logprob_arrays": True, "guidance_scale": 2, "thinking_token_budget": 1}
+ITEM = {"context": [5], "continuation": [6, 7]}
+
+
+@pytest.fixture(autouse=True)
+def still_right(server, tiny):
+    yield
+    request = guided([5, 6], [7], 2, 3)
+    check_guided(tiny, request, server.generate(**request))
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_each_key(server, key):
+    for value in VALUES:
+        check_generate(server, ON | {key: value})
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_each_logprob_field(server, field):
+    for value in VALUES:
+        for batch in False, True:
+            check_generate(server, None, {"top_logprobs_num": 1, field: value}, batch)
+
+
+@pytest.mark.parametrize("field", [*SCORING, *ITEM, "candidate_ids", "negative_context"])
+def test_each_scoring_field(server, field):
+    for value in VALUES:
+        change = {field: value} if field in SCORING else {"items": [ITEM | {field: value}]}
+        check_answered(server, "/v1/logprobs", {"items": [ITEM], "guidance_scale": 2} | change)
+
+
+@settings(max_examples=200)
+@given(
+    custom=st.dictionaries(st.sampled_from(KEYS), values, max_size=2),
+    on=st.sets(st.sampled_from(sorted(ON))),
+    fields=st.dictionaries(st.sampled_from(FIELDS), values, max_size=2),
+    batch=st.booleans(),
+)
+def test_keys_and_fields_together(server, custom, on, fields, batch):
+    check_generate(server, {key: ON[key] for key in on} | custom, fields, batch)
+
+
+@settings(max_examples=200)
+@given(
+    keys=st.dictionaries(st.sampled_from([*KEYS, "logprobs", "top_logprobs"]), values, max_size=2),
+    nested=st.booleans(),
+    chat=st.booleans(),
+)
+def test_the_openai_routes(server, keys, nested, chat):
+    body = {"model": "tiny", "max_tokens": 2} | ({"custom_params": keys} if nested else keys)
+    if chat:
+        body["messages"] = [{"role": "user", "content": "a"}]
+        check_answered(server, "/v1/chat/completions", body)
+    else:
+        check_answered(server, "/v1/completions", body | {"prompt": "a", "echo": True})

@@ -1,0 +1,47 @@
+"""Programs that start SGLang themselves: installs outside the checkout, and an embedded server."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from checkpoints import TINY_VOCAB
+from harness import ROOT, TOLERANCE, check_arrays, child_env, reference, run_program
+
+PIP = sys.executable, "-m", "pip", "--quiet"
+
+
+def installed(source, folder):
+    """The command, run in `folder` from a copy that hides the checkout's."""
+    site = folder / "site"
+    subprocess.run([*PIP, "install", "--no-deps", "--target", site, source], check=True)
+    options = {"cwd": folder, "env": child_env(PYTHONPATH=str(site)), "text": True}
+    where = "import sglang_ext; print(sglang_ext.__file__)"
+    assert subprocess.check_output([sys.executable, "-c", where], **options).startswith(str(site))
+    return lambda *arguments, **more: subprocess.check_output(
+        [site / "bin/sglang-ext", *arguments], **options, **more
+    )
+
+
+def test_a_wheel_scores(tiny, tmp_path):
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    command = installed(next(tmp_path.glob("*.whl")), tmp_path)
+    item = json.dumps({"context": [5, 6], "continuation": [7, TINY_VOCAB - 1]})
+    result = json.loads(command("score", "--model", tiny, "--html", "page.html", input=item))
+    ids = result["continuation"]
+    check_arrays(result["score"], reference(tiny, [5, 6], ids), ids, 5)
+    assert "<html" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git clone")
+def test_an_install_from_git_passes_the_doctor(tiny, tmp_path):
+    report = installed(f"git+{ROOT.as_uri()}", tmp_path)("doctor", "--model", tiny)
+    for line in "sglang: 0.5.23", "device: ", "Scheduler.run_batch", "head: fused":
+        assert line in report
+
+
+def test_the_rollouts_example(tiny):
+    output = run_program("examples/rollouts.py", f"--model {tiny}")
+    inside, over_http, unscaled = map(float, re.findall(r"at most (\S+) nats", output))
+    assert max(inside, over_http) <= TOLERANCE < unscaled

@@ -1,0 +1,99 @@
+"""Two replicas in one server, and SGLang's router in front of that server and another."""
+
+import contextlib
+import re
+
+import httpx
+import pytest
+import torch
+from budgeted import check_budgets
+from guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
+from harness import (
+    Server,
+    check_arrays,
+    check_mixed,
+    free_port,
+    random_ids,
+    reference,
+    running,
+    serve,
+)
+
+from sglang_ext import score
+from sglang_ext.cli import main
+
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+
+
+@pytest.fixture(scope="module")
+def replicas(tiny):
+    with serve(tiny, "--dp-size 2 --reasoning-parser qwen3") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def single(tiny):
+    with serve(tiny, "--reasoning-parser qwen3") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def router(replicas, single):
+    def is_ready(_):
+        with contextlib.suppress(httpx.TransportError):
+            workers = httpx.get(f"http://127.0.0.1:{port}/workers").json()["workers"]
+            return sum(worker["is_healthy"] for worker in workers) == 2
+
+    port = free_port()
+    flags = f"--host 127.0.0.1 --port {port} --policy round_robin --prometheus-host 127.0.0.1"
+    flags += f" --prometheus-port {free_port()} --worker-urls {replicas.url} {single.url}"
+    with running("sglang_router.launch_router", flags.split(), is_ready, cold=True):
+        yield Server(f"http://127.0.0.1:{port}")
+
+
+def test_every_feature_on_two_replicas(replicas, tiny):
+    check_mixed(replicas, tiny, count=14, new=4)
+    check_mixed_pairs(replicas, tiny, count=12, new=6)
+    check_budgets(replicas, tiny)
+    for rank in None, 0, 1:
+        check_guided_scoring(replicas, tiny, routed_dp_rank=rank)
+
+
+def test_choices_share_a_replica_and_questions_do_not(replicas):
+    items = [
+        {"context": random_ids(500, question), "continuation": [5 + choice, 6]}
+        for question in range(2)
+        for choice in range(4)
+    ]
+    before = len(replicas.log())
+    assert replicas.prefilled(lambda: score(replicas.url, items)) <= 2 * 1.1 * 508
+    assert set(re.findall(r"(DP\d)\] Prefill", replicas.log()[before:])) == {"DP0", "DP1"}
+
+
+def test_score_through_the_router(router, replicas, single, tiny):
+    ids, marks = random_ids(30, 0), [len(server.log()) for server in (replicas, single)]
+    for _ in range(4):
+        [result] = score(router.url, [{"context": ids[:5], "continuation": ids[5:]}], top_k=3)
+        check_arrays(vars(result), reference(tiny, ids[:5], ids[5:]), ids[5:], 3)
+    for server, mark in zip((replicas, single), marks, strict=True):
+        assert "POST /generate" in server.log()[mark:]
+    with pytest.raises(ValueError, match=r"items\[0\].continuation"):
+        score(router.url, [{"continuation": []}])
+
+
+def test_our_keys_through_the_router(router, tiny):
+    check_mixed(router, tiny, count=7, new=4)
+    check_budgets(router, tiny)
+    requests = mixed_pairs(8, 6)
+    for request, reply in zip(requests, router.together(requests), strict=True):
+        check_guided(tiny, request, reply)
+    chat = {"model": tiny, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+    reply = router.post(
+        "/v1/chat/completions", **chat, temperature=0, custom_params={"thinking_token_budget": 3}
+    )
+    assert reply["usage"]["reasoning_tokens"] == 4
+
+
+def test_the_doctor_sees_through_the_router(router, capsys):
+    main(["doctor", "--url", router.url])
+    assert "has the plugin\n" in capsys.readouterr().out
