@@ -126,10 +126,8 @@ class _Call:
         carrier = {
             # The server ignores these. They spread calls over a cache-aware router's servers.
             "input_ids": list(hashlib.blake2b(self.body, digest_size=4).digest()),
-            "sampling_params": {
-                "max_new_tokens": 0,
-                "custom_params": {wire.CALL_KEY: self.body.decode()},
-            },
+            "sampling_params": {"max_new_tokens": 0},
+            "extra_key": wire.CALL_PREFIX + self.body.decode(),
         }
         content = orjson.dumps(carrier)
         yield {"url": f"{self.root}/generate", "content": content, "headers": self.headers}

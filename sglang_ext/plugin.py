@@ -24,6 +24,7 @@ FEATURE_HOOKS = {
     "srt.parser.template_manager.TemplateManager.initialize_templates": "request.attach_scorer",
     "srt.entrypoints.openai.serving_base.OpenAIServingBase.handle_request": "request.handle_openai",
     "srt.entrypoints.http_server.serve_generate_request": "request.handle_generate",
+    "srt.managers.io_struct.GenerateReqInput.normalize_batch_and_arguments": "request.normalize",
     f"{_TOKENIZER}._validate_one_request": "request.validate",
     f"{_TOKENIZER}._create_tokenized_object": "request.tokenized",
     f"{_SCHEDULER}.init_model_worker": "admission.start",

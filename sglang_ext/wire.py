@@ -10,8 +10,8 @@ import pybase64
 
 # JSON has no minus infinity, so replies carry this in its place.
 LOWEST = float(np.finfo(np.float32).min)
-# The key of `custom_params` under which a scoring call travels through `/generate`.
-CALL_KEY = "_ext_call"
+# A scoring call travels through a router as the `extra_key` of a `/generate`, after this prefix.
+CALL_PREFIX = "_ext_call:"
 _PIECE_BYTES = 1 << 20
 _dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 

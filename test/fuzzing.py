@@ -5,12 +5,12 @@ import json
 from harness import generation
 from hypothesis import strategies as st
 
-from sglang_ext import params, protocol, wire
+from sglang_ext import params, protocol
 
 KEYS = sorted(
     params.PUBLIC_KEYS
     | {field.alias for field in params.Params.model_fields.values() if field.alias}
-    | {wire.CALL_KEY, "_ext_results", "__req__"}
+    | {"_ext_results", "__req__"}
 )
 FIELDS = [
     "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob",

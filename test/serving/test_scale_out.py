@@ -6,7 +6,7 @@ import re
 import httpx
 import pytest
 import torch
-from budgeted import check_budgets
+from budgeted import check_budgets, check_budgets_by_ids
 from guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
 from harness import (
     Server,
@@ -23,6 +23,13 @@ from sglang_ext import score
 from sglang_ext.cli import main
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+
+
+class Routed(Server):
+    """Sends our keys in the field that the router keeps."""
+
+    def generate(self, input_ids, custom=None, **request):
+        return super().generate(input_ids, session_params={"custom_params": custom}, **request)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +55,7 @@ def router(replicas, single):
     flags = f"--host 127.0.0.1 --port {port} --policy round_robin --prometheus-host 127.0.0.1"
     flags += f" --prometheus-port {free_port()} --worker-urls {replicas.url} {single.url}"
     with running("sglang_router.launch_router", flags.split(), is_ready, cold=True):
-        yield Server(f"http://127.0.0.1:{port}")
+        yield Routed(f"http://127.0.0.1:{port}")
 
 
 def test_every_feature_on_two_replicas(replicas, tiny):
@@ -83,15 +90,24 @@ def test_score_through_the_router(router, replicas, single, tiny):
 
 def test_our_keys_through_the_router(router, tiny):
     check_mixed(router, tiny, count=7, new=4)
-    check_budgets(router, tiny)
+    check_budgets_by_ids(router, tiny)
     requests = mixed_pairs(8, 6)
     for request, reply in zip(requests, router.together(requests), strict=True):
         check_guided(tiny, request, reply)
-    chat = {"model": tiny, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
-    reply = router.post(
-        "/v1/chat/completions", **chat, temperature=0, custom_params={"thinking_token_budget": 3}
-    )
-    assert reply["usage"]["reasoning_tokens"] == 4
+
+
+def test_the_openai_routes_through_the_router(router, single, tiny):
+    common = {"model": tiny, "max_tokens": 9, "temperature": 0}
+    keys = {"guidance_scale": 3, "thinking_token_budget": 3}
+    text = common | {"prompt": "Hi <think>", "custom_params": keys}
+    routed, direct = (server.post("/v1/completions", **text) for server in (router, single))
+    assert routed["choices"] == direct["choices"] and "</think>" in routed["choices"][0]["text"]
+
+    chat = common | {"messages": [{"role": "user", "content": "Hi"}]}
+    keys["negative_messages"] = [{"role": "user", "content": "Bye"}]
+    routed = router.post("/v1/chat/completions", **chat, session_params={"custom_params": keys})
+    direct = single.post("/v1/chat/completions", **chat, **keys)
+    assert routed["choices"] == direct["choices"] and routed["usage"]["reasoning_tokens"] == 4
 
 
 def test_the_doctor_sees_through_the_router(router, capsys):

@@ -7,9 +7,9 @@ from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, Comple
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-from sglang_ext import params, wire
+from sglang_ext import params
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.managers import http, openai_routes, validation
+from sglang_ext.srt.managers import http, openai_routes, routed, validation
 from sglang_ext.srt.managers.endpoint import Scorer
 from sglang_ext.srt.managers.guidance import request as guidance
 from sglang_ext.srt.managers.thinking import request as thinking
@@ -38,10 +38,15 @@ async def handle_openai(original: Original, route: Any, request: Any, raw_reques
 
 
 async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
-    custom = isinstance(obj.sampling_params, dict) and obj.sampling_params.get("custom_params")
-    if isinstance(custom, dict) and isinstance(call := custom.get(wire.CALL_KEY), str):
+    if (call := routed.scoring_call(obj)) is not None:
         return await http.answer(call, request)
     return await original(obj, request)
+
+
+def normalize(original: Original, obj: GenerateReqInput) -> None:
+    routed.restore_keys(obj)
+    original(obj)
+    validation.check_batch_lengths(obj)
 
 
 def validate(original: Original, manager: TokenizerManager, obj: Any, input_ids: Any) -> None:

@@ -10,6 +10,7 @@ from sglang.srt.entrypoints.openai import protocol
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest
 
 from sglang_ext import params
+from sglang_ext.srt.managers import routed
 from sglang_ext.srt.managers.items import ItemEncoder
 
 
@@ -34,13 +35,14 @@ async def completions(request: CompletionRequest, raw_request: Request) -> Any:
 
 async def adapt(request: Any, body: dict[str, Any], encoder: ItemEncoder) -> None:
     """Move our keys from the top level of `body`, where pydantic drops them, to `custom_params`."""
-    custom, is_chat = dict(request.custom_params or {}), isinstance(request, ChatCompletionRequest)
+    carried, is_chat = routed.take_keys(request), isinstance(request, ChatCompletionRequest)
+    custom = routed.merged(request.custom_params, carried)
     for key in params.PUBLIC_KEYS & body.keys():
         if body[key] is not None and custom.get(key) is None:
             custom[key] = body[key]
         elif body[key] is not None and custom[key] != body[key]:
             raise ValueError(f"{key} has one value at the top level and another in custom_params")
-    if is_chat and body.get("negative_messages") is not None:
+    if is_chat and any(keys.get("negative_messages") is not None for keys in (body, carried)):
         await _encode_messages(request, custom, encoder)
     options = params.parse(custom)
     for name in "logprob_arrays", "return_unmask_steps":

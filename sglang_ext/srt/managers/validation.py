@@ -13,6 +13,14 @@ from sglang_ext.protocol import MAX_VALUES
 _CustomParams = dict[str, CustomParamValue]
 
 
+def check_batch_lengths(request: GenerateReqInput) -> None:
+    """SGLang would answer 500 to a list that is shorter than its batch."""
+    names = "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"
+    for name in () if request.is_single else names:
+        if (length := len(getattr(request, name))) < request.batch_size:
+            raise ValueError(f"{name} has {length} values, for {request.batch_size} prompts")
+
+
 def check_logprob_fields(request: GenerateReqInput, vocab_size: int) -> None:
     """SGLang passes these on unchecked, and a bad one would stop the scheduler."""
     if not isinstance(request.return_logprob, int):

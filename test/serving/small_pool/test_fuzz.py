@@ -1,10 +1,14 @@
 """No request kills the server, or gets a 500."""
 
+import json
+
 import pytest
 from fuzzing import FIELDS, KEYS, SCORING, VALUES, check_answered, check_generate, values
 from guided import check_guided, guided
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from sglang_ext import wire
 
 # With these on, a key's value reaches the code that uses it.
 ON = {"logprob_arrays": True, "guidance_scale": 2, "thinking_token_budget": 1}
@@ -36,6 +40,14 @@ def test_each_scoring_field(server, field):
     for value in VALUES:
         change = {field: value} if field in SCORING else {"items": [ITEM | {field: value}]}
         check_answered(server, "/v1/logprobs", {"items": [ITEM], "guidance_scale": 2} | change)
+
+
+def test_what_a_router_carries(server):
+    for value in VALUES:
+        for keys in value, {"guidance_scale": value}:
+            check_generate(server, ON, {"session_params": {"custom_params": keys}})
+        check_generate(server, None, {"extra_key": wire.CALL_PREFIX + json.dumps(value)})
+    check_generate(server, None, {"extra_key": wire.CALL_PREFIX + "\ud800"})
 
 
 @settings(max_examples=200)
