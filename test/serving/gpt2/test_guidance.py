@@ -9,6 +9,7 @@ from budgeted import budgeted, check_budgeted
 from guided import check_guided, generated, guided, guided_rows
 from harness import GPT2, arrays_of, close, generation, pick
 from openai import OpenAI
+from scipy.special import log_softmax
 
 PROMPT, NEGATIVE = "The dragon flew over Paris, and", "The weather today"
 
@@ -67,7 +68,9 @@ def test_penalties_follow_the_mix(server, ids):
     rows = guided_rows(GPT2, *ids, output, 3, normalized=False)
     for row, seen in zip(rows, (output[:n] for n in range(10)), strict=True):
         row[seen] = np.where(row[seen] < 0, row[seen] * 1.8, row[seen] / 1.8)
-    assert output == rows.argmax(1).tolist() != generated(GPT2, *ids, 3, 10)
+    found = arrays_of(reply, "output")["logprobs"]
+    close(found, log_softmax(rows, 1).max(1))
+    assert abs(found - pick(guided_rows(GPT2, *ids, output, 3), output)).max() > 0.02
 
 
 def test_a_grammar_follows_the_mix(server, ids, encode):

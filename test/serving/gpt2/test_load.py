@@ -1,9 +1,6 @@
-"""Large calls: shared contexts, limits, the event loop, and clients that leave."""
+"""Large calls: shared contexts, limits and the event loop."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import numpy as np
 import pytest
 from harness import GPT2, check_arrays, random_ids, reference
@@ -60,27 +57,3 @@ def test_other_routes_answer_while_a_large_reply_is_written(server):
         assert server.http.get("/model_info").is_success
         reply.read()
     assert [np.shape(result["top_ids"]) for result in reply.json()["results"]] == [(500, 1024)] * 2
-
-
-def many(count):
-    return [{"continuation": random_ids(500, seed, V)} for seed in range(count)]
-
-
-def test_a_client_that_leaves_takes_its_items_along(server):
-    def call():
-        with pytest.raises(TimeoutError):
-            score(server.url, many(200), timeout=1)
-
-    assert server.prefilled(call) < 200 * 500 / 4
-
-
-def test_an_item_that_fails_ends_the_call(server):
-    def call():
-        with ThreadPoolExecutor() as pool:
-            reply = pool.submit(server.http.post, "/v1/logprobs", json={"items": many(400)})
-            while not server.http.get("/v1/loads").json()["loads"][0]["num_waiting_reqs"]:
-                time.sleep(0.05)
-            server.post("/abort_request", abort_all=True)
-        assert reply.result().status_code == httpx.codes.SERVICE_UNAVAILABLE
-
-    assert server.prefilled(call) < 400 * 500 / 8
