@@ -2,19 +2,15 @@
 
 import argparse
 import asyncio
-import os
-import shlex
-import signal
-import subprocess
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
+from servers import launched
 
 KINDS = "scoring", "plain", "guided", "budgeted", "bad", "abandoned"
 FLAGS = "--max-total-tokens 640 --max-running-requests 16 --chunked-prefill-size 64"
@@ -143,25 +139,6 @@ async def leftovers(client: httpx.AsyncClient) -> list[str]:
     return [f"{used} KV slots are still in use"] if used else []
 
 
-@contextmanager
-def launched(args: argparse.Namespace) -> Iterator[str]:
-    flags = shlex.split(f"{FLAGS} --log-level error --port {args.port} {args.flags}")
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", args.model, *flags]
-    env, url = os.environ | {"SGLANG_TEST_RETRACT": "1"}, f"http://127.0.0.1:{args.port}"
-    with subprocess.Popen(command, env=env, start_new_session=True) as server:
-        try:
-            while server.poll() is None:
-                with suppress(httpx.TransportError):
-                    if httpx.get(f"{url}/health").is_success:
-                        yield url
-                        return
-                time.sleep(1)
-            raise SystemExit("The server did not start.")
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2")
@@ -175,7 +152,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--timeout", type=float, default=300, help="seconds that count as a hang")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(arguments)
-    with nullcontext(args.url) if args.url else launched(args) as url:
+    own = launched(args.model, args.port, f"{FLAGS} {args.flags}", SGLANG_TEST_RETRACT="1")
+    with nullcontext(args.url) if args.url else own as url:
         problems = asyncio.run(soak(url, args))
     if problems:
         raise SystemExit("\n".join(problems))

@@ -1,6 +1,5 @@
 """Large calls: shared contexts, limits and the event loop."""
 
-
 import numpy as np
 import pytest
 from harness import GPT2, check_arrays, random_ids, reference

@@ -1,10 +1,11 @@
 """Thinking budgets in plain decoding, with overlap, chunked prefill and forced retraction."""
 
+import numpy as np
 import pytest
 from budgeted import budgeted, check_budget_with_a_grammar, check_budgeted, check_budgets
 from checkpoints import END_THINK, THINK
 from guided import guided_rows
-from harness import generation, random_ids
+from harness import GPU, arrays_of, check_arrays, close, generation, pick, random_ids, reference
 from openai import OpenAI
 
 
@@ -56,3 +57,17 @@ def test_the_openai_client_gets_its_reply_split_at_the_budget(server, stream):
 def test_a_bad_budget_is_refused_by_name(server, keys, fields, words):
     request = budgeted([THINK], 4, 4, **keys) | fields
     assert words in server.refusal("/generate", **generation(**request))
+
+
+def test_the_sampling_mask_follows_guidance_and_the_budget(server, tiny):
+    prompt, negative = [5, 6, THINK], random_ids(20, 0)
+    keys = {"guidance_scale": 3, "negative_prompt_ids": negative, "logprob_arrays": True}
+    request = budgeted(prompt, 3, 8, **keys) | {"sampling": {"temperature": 2, "top_k": 3}}
+    reply = server.generate(**request, logprob_start_len=0, return_sampling_mask=True)
+    output, masks = reply["output_ids"], reply["meta_info"]["output_token_sampling_mask"]
+    rows = guided_rows(tiny, prompt, negative, output, 3, temperature=2)
+    assert check_budgeted(tiny, request, reply, rows) == 1 and masks.pop(3) == [END_THINK]
+    rows, output = np.delete(rows, 3, 0), np.delete(output, 3)
+    assert GPU or list(map(sorted, masks)) == np.sort(rows.argsort(1)[:, -3:]).tolist()
+    close(np.delete(arrays_of(reply, "output")["logprobs"], 3), pick(rows, output))
+    check_arrays(arrays_of(reply, "input"), reference(tiny, prompt[:1], prompt[1:]), prompt[1:])
