@@ -94,10 +94,13 @@ def test_new_weights_give_new_values(engine, models):
     from sglang.srt.managers.io_struct import UpdateWeightFromDiskReqInput
 
     [before] = score(engine, ITEMS)
+    # An update needs an idle scheduler, and a reply may leave just before it is.
+    engine.loop.run_until_complete(engine.tokenizer_manager.flush_cache(timeout_s=30))
     update = UpdateWeightFromDiskReqInput(model_path=models[1], weight_version="second")
-    assert engine.loop.run_until_complete(
+    done, message, *_ = engine.loop.run_until_complete(
         engine.tokenizer_manager.update_weights_from_disk(update)
-    )[0]
+    )
+    assert done, message
     [after] = score(engine, ITEMS)
     check_arrays(vars(after), capped(models[1], IDS)[7:-1], IDS[8:])
     assert after.weight_version == "second" != before.weight_version

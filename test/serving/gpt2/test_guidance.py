@@ -69,7 +69,7 @@ def test_penalties_follow_the_mix(server, ids):
     for row, seen in zip(rows, (output[:n] for n in range(10)), strict=True):
         row[seen] = np.where(row[seen] < 0, row[seen] * 1.8, row[seen] / 1.8)
     found = arrays_of(reply, "output")["logprobs"]
-    close(found, log_softmax(rows, 1).max(1))
+    close(found, log_softmax(rows, 1).max(1), 5e-3)  # the scale multiplies float32's rounding
     assert abs(found - pick(guided_rows(GPT2, *ids, output, 3), output)).max() > 0.02
 
 
