@@ -43,6 +43,8 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
             args.dtype = "float32"
         if args.max_total_tokens is None:
             args.max_total_tokens = MAX_TOTAL_TOKENS
+        if args.mem_fraction_static is None:  # SGLang's reserve for a GPU may exceed all memory
+            args.mem_fraction_static = 0.9
         args.lora_backend = "torch_native"
         args.sleep_on_idle = True
         _check_speculation(args)

@@ -1,6 +1,8 @@
 """Under deterministic inference, SGLang's own arithmetic runs."""
 
 import pytest
+from budgeted import check_budgets_by_ids
+from guided import check_mixed_pairs
 from harness import STOCK, generation, logprob_fields, random_ids, serve
 
 ALL = {"logprob_start_len": 1, "top_logprobs_num": 3, "token_ids_logprob": [1, 2]}
@@ -13,6 +15,7 @@ def test_deterministic_mode_keeps_sglangs_bits(tiny):
         generation(ids[:9], 5, {"temperature": 0.7, "sampling_seed": 3}, **ALL),
     ]
     flags = "--skip-tokenizer-init --enable-deterministic-inference --disable-radix-cache"
+    flags += " --chunked-prefill-size -1"
     env = {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}
     with serve(tiny, flags, env | STOCK) as server:
         stock = [logprob_fields(server.post("/generate", **call)) for call in calls]
@@ -20,6 +23,8 @@ def test_deterministic_mode_keeps_sglangs_bits(tiny):
         assert [logprob_fields(server.post("/generate", **call)) for call in calls] == stock
         custom = {"logprob_arrays": True, "return_ranks": True}
         arrays = server.generate(ids, new=5, custom=custom, **ALL)["meta_info"]["logprob_arrays"]
+        check_mixed_pairs(server, tiny, count=6, new=4)
+        check_budgets_by_ids(server, tiny)
     expected = [entry[0] for entry in stock[0]["input_token_logprobs"][1:]]
     assert arrays["prompt"]["logprobs"] == pytest.approx(expected, rel=1e-7)  # float32's digits
     assert arrays["output"]["ranks"] == [1] * 5

@@ -34,7 +34,7 @@ class Routed(Server):
 
 @pytest.fixture(scope="module")
 def replicas(tiny):
-    with serve(tiny, "--dp-size 2 --reasoning-parser qwen3") as server:
+    with serve(tiny, "--dp-size 2 --page-size 4 --reasoning-parser qwen3") as server:
         yield server
 
 
