@@ -103,6 +103,8 @@ class BudgetTable:
         due = (after[..., 2] >= words[..., RULES_AT]).flatten()
         forced = words[:, 0, CLOSE_AT:].gather(1, after[..., 3]).view(-1, 1)
         cells = (rows[:, None] * nodes + node).flatten()
+        if logits.is_cpu:  # where picking the rows costs no sync
+            cells, forced, due = cells[due], forced[due], due[due]
         only = logits.new_full((len(cells), logits.shape[1]), -math.inf).scatter_(1, forced, 0)
         logits[cells] = torch.where(due[:, None], only, logits[cells])
 
