@@ -48,7 +48,7 @@ class Targets:
 
     def __init__(self) -> None:
         self.misses: list[str] = []
-        device = torch.cuda.get_device_name() if GPU else "No GPU: a rehearsal on a tiny model"
+        device = torch.cuda.get_device_name() if GPU else "No GPU, so a tiny model on the CPU"
         print(f"{device}, torch {torch.__version__}")
 
     def at_most(self, name: str, value: float, limit: float) -> None:

@@ -2,7 +2,8 @@
 
 import numpy as np
 from checkpoints import END_THINK, THINK, TOOL_CALL
-from harness import GPU, TOLERANCE, arrays_of, close, reference
+from harness import GPU, TOLERANCE
+from scored import arrays_of, close, reference
 
 
 def forced_tokens(prompt, output, budget, start, ends, close, assumed_open=False):

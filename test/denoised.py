@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 import torch
 from checkpoints import SDAR_MASK
-from harness import GPU, TOLERANCE, arrays_of, close, random_ids
+from harness import GPU, TOLERANCE
 from scipy.special import entr, log_softmax
+from scored import arrays_of, close, random_ids
 
 BLOCK = 4
 STRATEGIES = "sequential", "low_confidence_static", "low_confidence_dynamic", "entropy_bounded"

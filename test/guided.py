@@ -1,19 +1,9 @@
 """Guidance in transformers, and checks of a server against it."""
 
 import torch
-from harness import (
-    GPU,
-    TINY_VOCAB,
-    TOLERANCE,
-    arrays_of,
-    check_arrays,
-    check_reply,
-    load,
-    pick,
-    random_ids,
-    reference,
-)
+from harness import GPU, TINY_VOCAB, TOLERANCE
 from scipy.special import log_softmax
+from scored import arrays_of, check_arrays, check_reply, load, pick, random_ids, reference
 
 
 def guided_rows(model, prompt, negative, output, scale, temperature=1.0, normalized=True):

@@ -3,7 +3,8 @@
 import pytest
 from budgeted import check_budgets_by_ids
 from guided import check_mixed_pairs
-from harness import STOCK, generation, logprob_fields, random_ids, serve
+from harness import STOCK, generation, serve
+from scored import logprob_fields, random_ids
 
 ALL = {"logprob_start_len": 1, "top_logprobs_num": 3, "token_ids_logprob": [1, 2]}
 

@@ -8,16 +8,9 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import tiny_llama
-from harness import (
-    GPU,
-    arrays_of,
-    check_arrays,
-    child_env,
-    generation,
-    logits,
-    random_ids,
-)
+from harness import GPU, child_env, generation
 from scipy.special import log_softmax
+from scored import arrays_of, check_arrays, logits, random_ids
 
 from sglang_ext import async_score, score
 

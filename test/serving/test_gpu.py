@@ -7,15 +7,8 @@ import torch
 from budgeted import check_budgets_by_ids
 from checkpoints import tiny_llama
 from guided import check_guided_scoring, check_mixed_pairs
-from harness import (
-    GPU,
-    RETRACT,
-    check_arrays,
-    check_mixed,
-    random_ids,
-    reference,
-    serve,
-)
+from harness import GPU, RETRACT, serve
+from scored import check_arrays, check_mixed, random_ids, reference
 
 from sglang_ext import score
 

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 from checkpoints import TINY_VOCAB
-from harness import ROOT, TOLERANCE, check_arrays, child_env, reference, run_program
+from harness import ROOT, TOLERANCE, child_env, run_program
+from scored import check_arrays, reference
 
 PIP = sys.executable, "-m", "pip", "--quiet"
 

@@ -7,18 +7,9 @@ import pytest
 import torch
 from budgeted import check_budgets_by_ids
 from guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
-from harness import (
-    GPU,
-    TINY_VOCAB,
-    check_arrays,
-    check_mixed,
-    check_reply,
-    load,
-    random_ids,
-    reference,
-    serve,
-)
+from harness import GPU, TINY_VOCAB, serve
 from safetensors.torch import save_file
+from scored import check_arrays, check_mixed, check_reply, load, random_ids, reference
 
 
 @pytest.fixture(scope="module")

@@ -6,19 +6,9 @@ import numpy as np
 import pytest
 from budgeted import check_budgets_by_ids
 from guided import check_guided_scoring, guided
-from harness import (
-    GPT2,
-    RETRACT,
-    arrays_of,
-    check_arrays,
-    check_mixed,
-    close,
-    generation,
-    random_ids,
-    reference,
-    serve,
-)
+from harness import GPT2, RETRACT, generation, serve
 from scipy.special import log_softmax
+from scored import arrays_of, check_arrays, check_mixed, close, random_ids, reference
 
 from sglang_ext import score, wire
 

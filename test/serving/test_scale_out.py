@@ -8,16 +8,8 @@ import pytest
 import torch
 from budgeted import check_budgets, check_budgets_by_ids
 from guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
-from harness import (
-    Server,
-    check_arrays,
-    check_mixed,
-    free_port,
-    random_ids,
-    reference,
-    running,
-    serve,
-)
+from harness import Server, free_port, running, serve
+from scored import check_arrays, check_mixed, random_ids, reference
 
 from sglang_ext import score
 from sglang_ext.cli import main

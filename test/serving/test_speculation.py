@@ -10,25 +10,20 @@ import torch
 from budgeted import check_budget_with_a_grammar, check_budgets
 from checkpoints import tiny_llama
 from guided import check_guided_scoring, guided
-from harness import (
-    GPU,
-    RETRACT,
-    SMOL,
-    TINY_VOCAB,
+from harness import GPU, RETRACT, SMOL, TINY_VOCAB, generation, serve
+from safetensors.torch import save_file
+from scipy.stats import chisquare
+from scored import (
     arrays_of,
     check_arrays,
     check_mixed,
     check_reply,
     close,
-    generation,
     load,
     logits,
     random_ids,
     reference,
-    serve,
 )
-from safetensors.torch import save_file
-from scipy.stats import chisquare
 
 CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"

@@ -4,7 +4,8 @@ import pytest
 import torch
 from budgeted import check_budgets_by_ids
 from guided import check_guided_scoring, check_mixed_pairs
-from harness import RETRACT, TINY_VOCAB, check_arrays, check_mixed, random_ids, reference, serve
+from harness import RETRACT, TINY_VOCAB, serve
+from scored import check_arrays, check_mixed, random_ids, reference
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 

@@ -15,10 +15,11 @@ from denoised import (
     greedy,
 )
 from fuzzing import VALUES, check_generate
-from harness import GPU, arrays_of, generation, random_ids, run_program, serve
+from harness import GPU, generation, run_program, serve
 from matplotlib import colormaps, image
 from scipy.special import softmax
 from scipy.stats import chisquare
+from scored import arrays_of, random_ids
 
 from sglang_ext.params import DIFFUSION_KEYS
 

@@ -5,16 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import (
-    GPT2,
-    arrays_of,
-    check_mixed,
-    check_reply,
-    close,
-    generation,
-    pick,
-    reference,
-)
+from harness import GPT2, generation
+from scored import arrays_of, check_mixed, check_reply, close, pick, reference
 
 V, EOS = 50257, 50256
 ARRAYS = {"logprob_arrays": True}

@@ -7,9 +7,10 @@ import pytest
 import transformers
 from budgeted import budgeted, check_budgeted
 from guided import check_guided, generated, guided, guided_rows
-from harness import GPT2, arrays_of, close, generation, pick
+from harness import GPT2, generation
 from openai import OpenAI
 from scipy.special import log_softmax
+from scored import arrays_of, close, pick
 
 PROMPT, NEGATIVE = "The dragon flew over Paris, and", "The weather today"
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import GPT2, check_arrays, random_ids, reference
+from harness import GPT2
+from scored import check_arrays, random_ids, reference
 
 from sglang_ext import protocol, score
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from harness import random_ids
+from scored import random_ids
 
 from sglang_ext import score
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
-from harness import check_reply, generation, random_ids
+from harness import generation
+from scored import check_reply, random_ids
 
 
 @pytest.mark.parametrize("scale", [0.5, 1.5, 3])

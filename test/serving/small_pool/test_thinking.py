@@ -5,8 +5,9 @@ import pytest
 from budgeted import budgeted, check_budget_with_a_grammar, check_budgeted, check_budgets
 from checkpoints import END_THINK, THINK
 from guided import guided_rows
-from harness import GPU, arrays_of, check_arrays, close, generation, pick, random_ids, reference
+from harness import GPU, generation
 from openai import OpenAI
+from scored import arrays_of, check_arrays, close, pick, random_ids, reference
 
 
 def test_budgets(server, tiny):

@@ -10,6 +10,8 @@ from torch import Tensor
 from sglang_ext.srt.layers.logprobs.types import Head, Summary, Wanted
 
 _BLOCK_ELEMENTS = 1 << 23
+# With no matmul to feed, a CPU is fastest on this share of a block, which stays in its cache.
+_CACHE_SHARE = 8
 
 
 def block_rows(vocab_size: int) -> int:
@@ -38,6 +40,10 @@ def stable_top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`torch.topk` over rows, with ties to the lowest index and no host sync."""
     if k == 0:
         return values[:, :0], values[:, :0].long()
+    if values.is_cpu and k < values.shape[1]:  # where looking for ties costs no sync
+        best, ids = values.topk(k + 1)
+        if (best[:, :-1] > best[:, 1:]).all():
+            return best[:, :k], ids[:, :k]
     best, ids = values.topk(k)
     cutoff = best[:, -1:]
     columns = torch.arange(values.shape[1], dtype=torch.int32, device=values.device)
@@ -65,14 +71,15 @@ class StoredLogits:
         logits = self.logits
         peak, argmax = logits.max(1)
         peak = peak.clamp(min=torch.finfo(peak.dtype).min)
-        weights = (logits - peak[:, None]).mul_(self.factor[:, None]).exp_()
+        shifted = (logits - peak[:, None]).mul_(self.factor[:, None])
+        weights = shifted.exp() if wanted.entropy else shifted.exp_()
         total = weights.sum(1)
         log_sum = total.log()
         entropy = ahead = None
         if wanted.entropy:
-            entropy = log_sum + torch.special.entr(weights).sum(1) / total
+            entropy = log_sum - shifted.clamp_(min=-1e30).mul_(weights).sum(1) / total
         if wanted.ranks:
-            ahead = (logits > target_logits).sum(1)
+            ahead = torch.gt(logits, target_logits, out=weights).sum(1).long()
         if self.normalized:
             peak = log_sum = torch.zeros_like(peak)
         top_logits, top_ids = stable_top_k(logits, wanted.top_k)
@@ -86,7 +93,7 @@ def blocks(
 
     `exact` normalises with `log_softmax`, whose bits SGLang's deterministic modes promise.
     """
-    step = block_rows(logits.shape[1])
+    step = block_rows(logits.shape[1] * (_CACHE_SHARE if logits.is_cpu else 1))
     for start in range(0, len(rows), step):
         span = slice(start, start + step)
         block = logits[rows[span]].float()
