@@ -1,7 +1,8 @@
 """Guidance in transformers, and checks of a server against it."""
 
 import torch
-from harness import GPU, TINY_VOCAB, TOLERANCE
+from checkpoints import TINY_VOCAB
+from harness import GPU, TOLERANCE
 from scipy.special import log_softmax
 from scored import arrays_of, check_arrays, check_reply, load, pick, random_ids, reference
 

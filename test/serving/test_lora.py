@@ -6,8 +6,9 @@ import json
 import pytest
 import torch
 from budgeted import check_budgets_by_ids
+from checkpoints import TINY_VOCAB
 from guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
-from harness import GPU, TINY_VOCAB, serve
+from harness import GPU, serve
 from safetensors.torch import save_file
 from scored import check_arrays, check_mixed, check_reply, load, random_ids, reference
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from budgeted import check_budget_with_a_grammar, check_budgets
-from checkpoints import tiny_llama
+from checkpoints import TINY_VOCAB, tiny_llama
 from guided import check_guided_scoring, guided
-from harness import GPU, RETRACT, SMOL, TINY_VOCAB, generation, serve
+from harness import GPU, RETRACT, SMOL, generation, serve
 from safetensors.torch import save_file
 from scipy.stats import chisquare
 from scored import (
