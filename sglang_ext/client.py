@@ -46,10 +46,9 @@ def score(
     if isinstance(engine_or_url, str):
         call = _Call(engine_or_url, items, options, api_key)
         with _http_errors(engine_or_url), httpx.Client(timeout=timeout) as client:
-            for request in call.attempts():
-                response = client.post(**request)
-                if response.status_code != httpx.codes.NOT_FOUND:
-                    break
+            if call.routed is None:
+                call.learn_route(client.get(call.url, headers=call.headers))
+            response = client.post(**call.request())
         return call.read(response)
     loop = getattr(engine_or_url, "loop", None)
     if loop is None or loop.is_running():
@@ -72,10 +71,9 @@ async def async_score(
         call = _Call(engine_or_url, items, options, api_key)
         with _http_errors(engine_or_url):
             async with httpx.AsyncClient(timeout=timeout) as client:
-                for request in call.attempts():
-                    response = await client.post(**request)
-                    if response.status_code != httpx.codes.NOT_FOUND:
-                        break
+                if call.routed is None:
+                    call.learn_route(await client.get(call.url, headers=call.headers))
+                response = await client.post(**call.request())
         return call.read(response)
 
     manager = getattr(engine_or_url, "tokenizer_manager", engine_or_url)
@@ -98,7 +96,7 @@ def _body(items: Iterable[Mapping[str, Any]], options: dict[str, Any]) -> dict[s
 class _Call:
     """A call over HTTP. A router knows only SGLang's routes, so there it rides in `/generate`."""
 
-    _routers: ClassVar[set[str]] = set()
+    _known: ClassVar[dict[str, bool]] = {}  # whether each root that has scored is a router
 
     def __init__(
         self,
@@ -115,14 +113,18 @@ class _Call:
         except orjson.JSONEncodeError as error:
             raise ValueError(f"the request cannot be sent as JSON: {error}") from None
         self.root = url.rstrip("/").removesuffix("/v1")
+        self.url, self.routed = f"{self.root}/v1/logprobs", self._known.get(self.root)
         self.headers = {"Content-Type": "application/json"}
         if api_key is not None:
             self.headers["Authorization"] = f"Bearer {api_key}"
 
-    def attempts(self) -> Iterator[dict[str, Any]]:
-        """Requests to try, until one finds its route."""
-        if self.root not in self._routers:
-            yield {"url": f"{self.root}/v1/logprobs", "content": self.body, "headers": self.headers}
+    def learn_route(self, probe: httpx.Response) -> None:
+        """The probe has no body, since a router hangs up on one that it has no route for."""
+        self.routed = probe.status_code == httpx.codes.NOT_FOUND
+
+    def request(self) -> dict[str, Any]:
+        if not self.routed:
+            return {"url": self.url, "content": self.body, "headers": self.headers}
         carrier = {
             # The server ignores these. They spread calls over a cache-aware router's servers.
             "input_ids": list(hashlib.blake2b(self.body, digest_size=4).digest()),
@@ -130,15 +132,15 @@ class _Call:
             "extra_key": wire.CALL_PREFIX + self.body.decode(),
         }
         content = orjson.dumps(carrier)
-        yield {"url": f"{self.root}/generate", "content": content, "headers": self.headers}
+        return {"url": f"{self.root}/generate", "content": content, "headers": self.headers}
 
     def read(self, response: httpx.Response) -> list[Score]:
         status = response.status_code
         reply = orjson.loads(response.content) if status == httpx.codes.OK else {}
         if "results" in reply:
-            if response.url.path.endswith("/generate"):
-                self._routers.add(self.root)
+            self._known[self.root] = bool(self.routed)
             return [Score(**wire.decode_arrays(result)) for result in reply["results"]]
+        self._known.pop(self.root, None)
         if status in (httpx.codes.OK, httpx.codes.NOT_FOUND):
             raise RuntimeError(f"{self.root} runs without the sglang-ext plugin" + _WHY_NO_PLUGIN)
         if status == httpx.codes.BAD_REQUEST and "message" in response.json():

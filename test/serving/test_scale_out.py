@@ -1,17 +1,19 @@
 """Two replicas in one server, and SGLang's router in front of that server and another."""
 
+import asyncio
 import contextlib
 import re
 
 import httpx
+import numpy as np
 import pytest
 import torch
 from budgeted import check_budgets, check_budgets_by_ids
 from guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
 from harness import Server, free_port, running, serve
-from scored import check_arrays, check_mixed, random_ids, reference
+from scored import check_arrays, check_mixed, close, random_ids, reference
 
-from sglang_ext import score
+from sglang_ext import async_score, score
 from sglang_ext.cli import main
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -78,6 +80,13 @@ def test_score_through_the_router(router, replicas, single, tiny):
         assert "POST /generate" in server.log()[mark:]
     with pytest.raises(ValueError, match=r"items\[0\].continuation"):
         score(router.url, [{"continuation": []}])
+
+
+def test_a_large_first_call_through_the_router(router):
+    items = [{"continuation": [5] * 100, "candidate_ids": np.full((100, 1000), 5)}] * 4
+    # The client remembers the route of an address, and has not met this one.
+    scores = asyncio.run(async_score(router.url.replace("127.0.0.1", "localhost"), items))
+    close([each.candidate_logprobs[:, -1] for each in scores], [each.logprobs for each in scores])
 
 
 def test_our_keys_through_the_router(router, tiny):
