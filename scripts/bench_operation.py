@@ -88,7 +88,8 @@ def main() -> None:
     for name, (wait, logprobs) in found.items():
         row(name, wait)
         np.testing.assert_allclose(logprobs, found["stock, k = 0"][1], atol=0.15 if GPU else 1e-3)
-    targets.at_most("longest wait beside a scoring call, ms", found["`/v1/logprobs`"][0], 250)
+    for name in "`/v1/logprobs`", "our lists":
+        targets.at_most(f"longest wait beside {name}, ms", found[name][0], 250)
     header("Output", "1,500 items, MiB", "15,000 items, MiB")
     for suffix, (small, large) in peaks.items():
         row(suffix, small, large)

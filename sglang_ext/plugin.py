@@ -15,6 +15,7 @@ _SCHEDULER = "srt.managers.scheduler.Scheduler"
 _POLICY = "srt.managers.schedule_policy"
 _BATCH = "srt.managers.schedule_batch.ScheduleBatch"
 _STREAMER = "srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer"
+_EXPORTER = "srt.observability.request_metrics_exporter.RequestMetricsExporter"
 _LOGPROBS = "srt.layers.logprob_processor"
 _SPEC = "kernels.ops.speculative"
 _LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
@@ -55,6 +56,8 @@ FEATURE_HOOKS = {
     f"{_TOKENIZER}.update_request_meta_info": "output.annotate",
     f"{_TOKENIZER}.add_logprob_to_meta_info": "output.reply",
     f"{_TOKENIZER}._coalesce_streaming_chunks": "output.coalesce",
+    "srt.utils.json_response.orjson_response": "output.respond",
+    f"{_EXPORTER}._format_output_data": "output.export",
 }
 
 # On the CPU platform only. These hooks are under `sglang_ext.platform`.

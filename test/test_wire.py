@@ -1,9 +1,12 @@
 import base64
+import json
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
 
 from sglang_ext import wire
@@ -39,3 +42,39 @@ def test_bytes_are_little_endian():
 def test_a_bad_array_is_a_value_error(change):
     with pytest.raises(ValueError, match="encoded array"):
         wire.decode(wire.encode(np.arange(2)) | change)
+
+
+class Slices(wire.LazyList):
+    def __init__(self, parts):
+        self.parts = parts
+
+    def slices(self):
+        return iter(self.parts)
+
+
+def plain(value):
+    is_lazy = isinstance(value, Slices)
+    return [member for part in value.parts for member in part] if is_lazy else value.tolist()
+
+
+scalars = st.none() | st.booleans() | st.integers(-9, 9) | st.text(max_size=2)
+leaves = (
+    scalars
+    | st.lists(scalars, max_size=3)
+    | st.lists(st.lists(scalars, max_size=2), max_size=4).map(Slices)
+    | arrays("i4", array_shapes(min_side=0, max_dims=2))
+)
+
+
+def containers(inner):
+    objects = st.dictionaries(st.text('ab"', max_size=2) | st.integers(0, 3), inner, max_size=3)
+    return objects | st.lists(objects, max_size=3)
+
+
+@given(st.recursive(leaves, containers, max_leaves=8), st.integers(1, 40), st.integers(1, 9))
+def test_pieces_join_to_the_json(value, piece_bytes, slice_values):
+    with mock.patch.multiple(wire, PIECE_BYTES=piece_bytes, _SLICE_VALUES=slice_values):
+        pieces = list(wire.json_pieces(value))
+    assert json.loads(b"".join(pieces)) == json.loads(json.dumps(value, default=plain))
+    assert all(len(piece) >= piece_bytes for piece in pieces[:-1])
+    assert len(pieces[-1]) < piece_bytes

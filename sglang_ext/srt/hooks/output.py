@@ -7,10 +7,10 @@ from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
 
-from sglang_ext import params
+from sglang_ext import params, wire
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.hooks.runtime import Runtime
-from sglang_ext.srt.managers import outputs, replies
+from sglang_ext.srt.managers import lists, outputs, replies, writing
 from sglang_ext.srt.managers.state import is_shadow
 from sglang_ext.srt.managers.thinking import request as thinking
 
@@ -90,17 +90,22 @@ def reply(
     finished: bool,
 ) -> None:
     options = getattr(state.obj, "ext", params.DEFAULTS)
+    in_pieces = getattr(state.obj, "ext_in_pieces", False)
+    if in_pieces and not finished:
+        return
     if not options.logprob_arrays or options.for_chat:
-        replies.fill_lists(state, manager.tokenizer if return_text_in_logprobs else None)
+        tokenizer = manager.tokenizer if return_text_in_logprobs else None
+        tables = lists.fill(state, tokenizer, lazy=in_pieces and not lists.are_recorded(manager))
         original(
             manager, meta_info, state, top_logprobs_num, token_ids_logprob,
             return_text_in_logprobs, finished,
         )  # fmt: skip
+        meta_info.update(tables)
     if options.logprob_arrays and (finished or state.obj.stream):
         start = _stream_start(manager, state)
         meta_info["logprob_arrays"] = replies.arrays_reply(state, options, start)
     if options.for_echo:
-        replies.trim_echo(meta_info, state, options)
+        lists.trim_echo(meta_info, state, options)
 
 
 def coalesce(
@@ -114,3 +119,15 @@ def coalesce(
     if any(steps):
         out["meta_info"]["first_unmask_steps"] = [step for part in steps for step in part or ()]
     return out
+
+
+def respond(original: Original, content: Any, *args: Any, **kwargs: Any) -> Any:
+    return (writing.response if writing.in_pieces.get() else original)(content, *args, **kwargs)
+
+
+def export(original: Original, exporter: Any, obj: Any, out_dict: dict[str, Any]) -> Any:
+    """SGLang writes a record with `json`, which would stop in mid-line at an array."""
+    record = original(exporter, obj, out_dict)
+    if halves := record.get("logprob_arrays"):
+        record["logprob_arrays"] = {name: wire.encode_arrays(half) for name, half in halves.items()}
+    return record

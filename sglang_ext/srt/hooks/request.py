@@ -9,7 +9,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from sglang_ext import params
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.managers import http, openai_routes, routed, validation
+from sglang_ext.srt.managers import http, openai_routes, routed, validation, writing
 from sglang_ext.srt.managers.endpoint import Scorer
 from sglang_ext.srt.managers.guidance import request as guidance
 from sglang_ext.srt.managers.thinking import request as thinking
@@ -40,6 +40,8 @@ async def handle_openai(original: Original, route: Any, request: Any, raw_reques
 async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
     if (call := routed.scoring_call(obj)) is not None:
         return await http.answer(call, request)
+    if obj.return_logprob and not obj.stream:
+        return await writing.with_pieces(original(obj, request))
     return await original(obj, request)
 
 
@@ -70,6 +72,7 @@ def tokenized(
     sampling, vocab_size = request.sampling_params, manager.model_config.vocab_size
     custom = sampling.custom_params
     obj.ext = options = params.parse(custom)
+    obj.ext_in_pieces = writing.in_pieces.get() and not options.for_echo  # an echo edits its lists
     validation.check_custom_params(custom, options)
     validation.check_prompt(request, vocab_size)
     validation.check_params(options, request, vocab_size)

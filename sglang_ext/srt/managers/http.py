@@ -7,12 +7,10 @@ from typing import Any
 
 import orjson
 from fastapi import Depends, Request, Response
-from fastapi.responses import StreamingResponse
 from sglang.srt.entrypoints import http_server
 
-from sglang_ext import wire
 from sglang_ext.protocol import MAX_BODY_BYTES
-from sglang_ext.srt.managers import openai_routes
+from sglang_ext.srt.managers import openai_routes, writing
 
 
 def add_routes() -> None:
@@ -50,8 +48,7 @@ async def answer(body: bytearray | str, request: Request) -> Response:
         reply = await _while_connected(scorer.score(orjson.loads(body), request), request)
     except ValueError as error:
         return scorer.route.create_error_response(str(error))
-    # Starlette draws the pieces in a thread, so other routes answer in between.
-    return StreamingResponse(wire.json_pieces(reply), media_type="application/json")
+    return writing.response(reply)
 
 
 async def _while_connected(work: Awaitable[Any], request: Request) -> Any:

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import GPT2
-from scored import check_arrays, random_ids, reference
+from harness import GPT2, generation
+from scored import check_arrays, check_reply, random_ids, reference
 
 from sglang_ext import protocol, score
 
@@ -57,3 +57,36 @@ def test_other_routes_answer_while_a_large_reply_is_written(server):
         assert server.http.get("/model_info").is_success
         reply.read()
     assert [np.shape(result["top_ids"]) for result in reply.json()["results"]] == [(500, 1024)] * 2
+
+
+@pytest.mark.parametrize("custom", [None, {"logprob_arrays": True}])
+def test_a_large_generate_is_written_in_pieces(server, custom):
+    """Its output is long enough to reach the tokenizer manager in several parts."""
+    request = {"input_ids": random_ids(150, 0, V), "new": 55, "custom": custom}
+    request |= {"logprob_start_len": 0, "top_logprobs_num": 1024, "token_ids_logprob": [7, 3]}
+    with server.http.stream("POST", "/generate", json=generation(**request)) as reply:
+        assert reply.headers["transfer-encoding"] == "chunked"
+        assert server.http.get("/model_info").is_success
+        reply.read()
+    check_reply(GPT2, request, reply.json())
+
+
+def test_a_small_reply_states_its_length(server):
+    reply = server.http.post("/generate", json=generation([5, 6], 2, top_logprobs_num=2))
+    assert int(reply.headers["content-length"]) == len(reply.content)
+
+
+def test_the_keys_of_an_echo_on_generate(server):
+    custom = {"_ext_for_echo": True, "_ext_hide_top": True}
+    reply = server.generate([5, 6], new=2, custom=custom, top_logprobs_num=2)
+    assert reply["meta_info"]["output_top_logprobs"] == [[], []]
+
+
+def test_a_logged_reply_holds_its_lists(server):
+    server.post("/configure_logging", log_requests=True, log_requests_level=3)
+    try:
+        reply = server.generate([5, 6], new=1, top_logprobs_num=2)
+    finally:
+        server.post("/configure_logging", log_requests=False)
+    [row] = reply["meta_info"]["output_top_logprobs"]
+    assert f"'output_top_logprobs': {[list(map(tuple, row))]}" in server.log()

@@ -1,0 +1,37 @@
+"""`--export-metrics-to-file` writes each reply's `meta_info` as a line of JSON."""
+
+import json
+import time
+
+from harness import serve
+from scored import check_arrays, check_reply, reference
+
+from sglang_ext import wire
+
+REQUEST = {"input_ids": [5, 6, 7], "new": 2, "logprob_start_len": 0, "top_logprobs_num": 2}
+
+
+def soon(read):
+    """SGLang writes its files after it replies."""
+    deadline = time.monotonic() + 30
+    while not (found := read()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+def test_exported_metrics_hold_arrays_and_lists(tiny, tmp_path):
+    flags = f"--export-metrics-to-file --export-metrics-to-file-dir {tmp_path}"
+    with serve(tiny, f"--skip-tokenizer-init {flags}") as server:
+        server.score([5], [6, 7], top_k=2)
+        reply = server.generate(**REQUEST, rid="last")
+
+        def exported():
+            text = "".join(path.read_text() for path in sorted(tmp_path.iterdir()))
+            return '"id": "last"' in text and text.endswith("\n") and text.splitlines()
+
+        *_, scored, listed = map(json.loads, soon(exported))
+    check_reply(tiny, REQUEST, reply)
+    assert listed["input_top_logprobs"] == reply["meta_info"]["input_top_logprobs"]
+    arrays = wire.decode_arrays(scored["logprob_arrays"]["prompt"])
+    check_arrays(arrays, reference(tiny, [5], [6, 7]), [6, 7], 2)
