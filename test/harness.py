@@ -139,9 +139,9 @@ def running(module, arguments, is_ready, env=None, cold=GPU):
 
 @contextlib.contextmanager
 def serve(model, flags="", env=None, api_key=None, cold=GPU):
-    """`TEST_SERVER_FLAGS` adds flags, for a host that needs another attention backend, say."""
+    """`TEST_SERVER_FLAGS` sets defaults, for a host that needs another attention backend, say."""
     port = free_port()
-    flags += f" --port {port} {os.environ.get('TEST_SERVER_FLAGS', '')}"
+    flags = f"{os.environ.get('TEST_SERVER_FLAGS', '')} {flags} --port {port}"
     flags += f" --api-key {api_key}" if api_key else ""
     arguments = ["--model-path", str(model), *shlex.split(flags)]
     with running(

@@ -135,4 +135,6 @@ def test_no_host_sync():
         table.warm_up(151936, nodes=4)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert table.words[0, 2] == -1  # an empty close ends the block that an empty slot holds
+    twin = BudgetTable(1, "cpu")
+    twin.warm_up(VOCAB, nodes=4)
+    assert table.words[0, :4].any() and torch.equal(table.words.cpu(), twin.words)
