@@ -59,6 +59,12 @@ def test_more_requests_than_a_block(backend):
     check_accepted([(4, index % 5) for index in range(270)], spare=7)
 
 
+def test_the_kernel_also_takes_counts_of_kept_rows():
+    starts, cu, indices = ints([0, 4, 8, 12]), ints([9] * 4), ints([9] * 8)
+    accepted._launch(starts, ints([2, 0, 4]), cu, indices, counts_kept=True)
+    assert cu.tolist() == [0, 2, 2, 6] and indices.tolist() == [0, 1, 8, 9, 10, 11, -1, -1]
+
+
 def test_mismatched_shapes_are_refused():
     with pytest.raises(ValueError, match="num_rejected"):
         accepted_rows(ints([0, 3]), ints([1, 0]), 3)
@@ -79,7 +85,7 @@ def step(requests, width, vocab):
     return logits, tokens, temperatures, candidates, Accepted(rows.where(kept, -1), lengths), kept
 
 
-@pytest.mark.parametrize("k", [0, 6])
+@pytest.mark.parametrize("k", [0, 6, 70])
 @pytest.mark.parametrize("width", [1, 3])
 def test_records_of_accepted_rows(backend, k, width):
     shape = (40, width, 151936) if GPU else (3, width, 5003)
@@ -87,10 +93,10 @@ def test_records_of_accepted_rows(backend, k, width):
     rows = tree.rows[kept].long()
     scorer = StepScorer(temperatures, k, candidates)
     scorer(logits.nan_to_num(), tokens)  # an earlier step of another form leaves nothing behind
-    if width == 1:
-        records = scorer(logits[rows], tokens[rows])[kept]
-    else:
-        records = scorer(logits, tokens, tree)[kept]
+    tape = torch.full((3, *kept.shape, 8 + 2 * k), -7, dtype=torch.int32, pin_memory=GPU)
+    inputs = (logits[rows], tokens[rows], None) if width == 1 else (logits, tokens, tree)
+    records = scorer(*inputs, tape, turn=1)[kept]
+    assert torch.equal(records.cpu(), tape[1, kept.cpu()]) and (tape[::2] == -7).all()
 
     request, token = kept.nonzero()[:, 0], tokens[rows, None].long()
     expected = (logits[rows].double() / temperatures[request, None]).log_softmax(1)

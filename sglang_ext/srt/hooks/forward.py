@@ -19,7 +19,7 @@ from sglang_ext.srt.managers.step import Step
 def run_batch(
     original: Original, scheduler: Scheduler, batch: ScheduleBatch, *args: Any, **kwargs: Any
 ) -> Any:
-    if not any(req.ext for req in batch.reqs):
+    if not Runtime.current.involves_us(batch.reqs):
         return original(scheduler, batch, *args, **kwargs)
     step = Runtime.current.launch(batch)
     result = step.run(original, scheduler, batch, *args, **kwargs)

@@ -30,7 +30,7 @@ def collect(original: Original, scheduler: Scheduler, batch: ScheduleBatch, resu
 
 
 def stream(original: Original, streamer: Any, reqs: list[Req], *args: Any, **kwargs: Any) -> None:
-    original(streamer, [req for req in reqs if not is_shadow(req)], *args, **kwargs)
+    original(streamer, Runtime.current.without_shadows(reqs), *args, **kwargs)
 
 
 def send_abort(original: Original, scheduler: Scheduler, message: Any, req: Req) -> None:
@@ -40,8 +40,7 @@ def send_abort(original: Original, scheduler: Scheduler, message: Any, req: Req)
 
 
 def send(original: Original, streamer: Any, reqs: list[Req]) -> dict[str, list[Any]]:
-    info = original(streamer, reqs)
-    parcels = [outputs.take_parcel(req) for req in reqs]
+    info, parcels = original(streamer, reqs), list(map(outputs.take_parcel, reqs))
     return info | {outputs.KEY: parcels} if any(parcels) else info
 
 

@@ -13,6 +13,7 @@ from sglang_ext.srt.managers.guidance.mixing import Mix
 from sglang_ext.srt.managers.guidance.scheduling import PairScheduler
 from sglang_ext.srt.managers.remasking.algorithm import Remasking
 from sglang_ext.srt.managers.sharing import SharedPrefixes
+from sglang_ext.srt.managers.state import is_shadow
 from sglang_ext.srt.managers.step import Step
 from sglang_ext.srt.managers.thinking.forcing import Forcing
 
@@ -40,6 +41,20 @@ class Runtime:
         slots = len(scheduler.tp_worker.model_runner.req_to_token_pool.req_to_token)
         self.budgets = BudgetTable(slots, scheduler.device)
         self._decoding: tuple[list[Req], Mix | None, Forcing | None] = [], None, None
+        self._sorted: tuple[list[Req], bool, list[Req]] = [], False, []
+
+    def involves_us(self, reqs: list[Req]) -> bool:
+        return self._sort(reqs)[1]
+
+    def without_shadows(self, reqs: list[Req]) -> list[Req]:
+        return self._sort(reqs)[2][:]
+
+    def _sort(self, reqs: list[Req]) -> tuple[list[Req], bool, list[Req]]:
+        """Most steps repeat the last batch, and comparing two lists reads none of its requests."""
+        if reqs != self._sorted[0]:
+            visible = [req for req in reqs if not is_shadow(req)]
+            self._sorted = reqs[:], any(req.ext for req in reqs), visible
+        return self._sorted
 
     def launch(self, batch: ScheduleBatch) -> Launch:
         is_prefill = batch.forward_mode.is_extend()

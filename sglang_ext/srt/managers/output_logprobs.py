@@ -4,6 +4,7 @@ To SGLang, these requests decode without logprobs, so it spends nothing on them.
 """
 
 from functools import partial
+from operator import attrgetter
 from typing import ClassVar
 
 import numpy as np
@@ -15,8 +16,11 @@ from torch import Tensor
 from sglang_ext.srt.layers.logprobs import record_layout
 from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
 from sglang_ext.srt.managers.abilities import Abilities
-from sglang_ext.srt.managers.state import LogprobState, OutputRecords, logprobs_of
-from sglang_ext.srt.managers.step import Step, to_device, to_host
+from sglang_ext.srt.managers.state import LogprobState, logprobs_of
+from sglang_ext.srt.managers.step import Step, to_device
+from sglang_ext.srt.managers.tape import OutputRecords, Tape
+
+_output_ids = attrgetter("output_ids")
 
 
 def take_over(req: Req, abilities: Abilities) -> str | None:
@@ -65,16 +69,17 @@ class Plan:
         temperatures = np.ones(len(reqs), np.float32)
         candidate_ids = np.zeros((len(reqs), candidates), np.int64)
         self.takers = []
-        for row, req, ext, output in asking:
+        for row, _, ext, output in asking:
             temperatures[row] = output.temperature
             candidate_ids[row, : len(ext.candidate_ids)] = ext.candidate_ids
             own, whole = (ext.top_k, len(ext.candidate_ids)), (top_k, candidates)
             columns = None if own == whole else record_layout.columns(*own, within_top_k=top_k)
-            self.takers.append((row, req, output, columns))
+            self.takers.append((output, row, columns))
         self.scorer = StepScorer(
             to_device(temperatures, device), top_k, to_device(candidate_ids, device)
         )
-        self.spare: list[tuple[Tensor, np.ndarray]] = []  # host buffers that no step is using
+        self._words, self._pinned = record_layout.words(top_k, candidates), device.type == "cuda"
+        self._tape: Tape | None = None
 
     @classmethod
     def of(cls, step: Step | None, device: torch.device) -> "Plan | None":
@@ -89,35 +94,26 @@ class Plan:
     def record(
         self, step: Step, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None
     ) -> None:
-        self._send(step, self.scorer(logits, tokens, accepted))
+        buffer, turn = self._reserve(step, 1 if accepted is None else accepted.rows.shape[1])
+        self.scorer(logits, tokens, accepted, buffer, turn)
 
     def record_exact(self, step: Step, logprobs: Tensor, tokens: Tensor) -> None:
         """Take SGLang's own logprobs, bit for bit."""
-        self._send(step, self.scorer.exact(logprobs, tokens))
+        buffer, turn = self._reserve(step, 1)
+        buffer[turn].copy_(self.scorer.exact(logprobs, tokens), non_blocking=self._pinned)
 
-    def _send(self, step: Step, records: Tensor) -> None:
-        if self.spare and self.spare[-1][1].shape == records.shape:
-            buffer, array = self.spare.pop()
-            buffer.copy_(records, non_blocking=records.is_cuda)
-        else:
-            buffer = to_host(records)
-            array = buffer.numpy()
-        step.deliveries.append(partial(self._deliver, buffer, array))
+    def _reserve(self, step: Step, width: int) -> tuple[Tensor, int]:
+        """The step's place on a tape. Its delivery keeps the tape alive while the GPU writes."""
+        tape = self._tape
+        if tape is None or tape.launched == tape.steps or tape.width != width:
+            tape = self._tape = Tape(len(self.reqs), width, self._words, self._pinned)
+        tape.launched += 1
+        step.deliveries.append(partial(self._deliver, tape))
+        return tape.buffer, tape.launched - 1
 
-    def _deliver(self, buffer: Tensor, array: np.ndarray) -> None:
-        """Write every slot at the request's next position, before SGLang commits the tokens.
-
-        Whatever SGLang then drops (rejected drafts, a retracted step, a middle chunk's token)
-        lies beyond the output's end, and is overwritten or never sent.
-        """
-        flat, size = array.data.cast("B"), array.strides[0]
-        for row, req, output, columns in self.takers:
-            own = (
-                flat[row * size : (row + 1) * size]
-                if columns is None
-                else array[row][:, columns].tobytes()
-            )
-            position = len(req.output_ids) - output.sent
-            if position >= 0:
-                output.data[position * output.record_bytes :] = own
-        self.spare.append((buffer, array))
+    def _deliver(self, tape: Tape) -> None:
+        """Note where the step's tokens will go, before SGLang commits them."""
+        if not tape.positions:
+            for output, row, columns in self.takers:
+                output.follow(tape, row, columns)
+        tape.positions.append(list(map(len, map(_output_ids, self.reqs))))

@@ -51,8 +51,9 @@ def take_parcel(req: Req) -> Parcel | None:
         prompt, ext.prompt = Prompt(int(ids[0]), ext.prompt.arrays | {"token_ids": ids[1:]}), None
     if (output := ext.output) is not None:
         size = max(0, req.send_token_offset - output.sent) * output.record_bytes
-        records = bytes(output.data[:size])
-        del output.data[:size]
+        data = output.data
+        records = bytes(data[:size])
+        del data[:size]
         output.sent += len(records) // output.record_bytes
     if trace is not None and req.ext.params.return_unmask_steps:
         steps, trace.sent = trace.steps[trace.sent : req.send_token_offset], req.send_token_offset

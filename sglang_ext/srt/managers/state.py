@@ -9,6 +9,7 @@ from torch import Tensor
 from sglang_ext.params import Params
 from sglang_ext.srt.layers.remasking import Settings
 from sglang_ext.srt.layers.thinking import Thought
+from sglang_ext.srt.managers.tape import OutputRecords
 
 
 @dataclass
@@ -23,16 +24,6 @@ class PromptScores:
     @property
     def length(self) -> int:
         return len(self.token_ids) - 1
-
-
-@dataclass
-class OutputRecords:
-    """One record per output token (see `layers.logprobs.records`), less those already sent."""
-
-    record_bytes: int
-    temperature: float
-    data: bytearray = field(default_factory=bytearray)
-    sent: int = 0
 
 
 @dataclass

@@ -10,7 +10,7 @@ from sglang.srt.sampling.sampling_params import CustomParamValue
 from sglang_ext.params import Params, check_ids
 from sglang_ext.protocol import MAX_VALUES
 
-_CustomParams = dict[str, CustomParamValue]
+_decode_custom = msgspec.msgpack.Decoder(dict[str, CustomParamValue]).decode
 
 
 def check_batch_lengths(request: GenerateReqInput) -> None:
@@ -39,7 +39,7 @@ def check_custom_params(custom: dict[str, Any] | None, params: Params) -> None:
         raise ValueError(f"_ext_{min(marks)} is private to sglang-ext")
     for key, value in (custom or {}).items():
         try:
-            msgspec.msgpack.decode(msgspec.msgpack.encode({key: value}), type=_CustomParams)
+            _decode_custom(msgspec.msgpack.encode({key: value}))
         except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError):
             raise ValueError(
                 f"custom_params[{key!a}] must be a number, a text, a flat list or a flat object"

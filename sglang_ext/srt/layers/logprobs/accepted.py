@@ -1,5 +1,8 @@
 """Which rows of a speculative step were accepted."""
 
+from collections.abc import Callable
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -39,20 +42,40 @@ def _with_torch(starts: Tensor, rejected: Tensor, capacity: int) -> tuple[Tensor
 
 
 def _with_kernel(starts: Tensor, rejected: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    cu_kept, indices = torch.empty_like(starts), starts.new_empty(capacity)
+    _launch(starts, rejected, cu_kept, indices, counts_kept=False)
+    return cu_kept, indices
+
+
+def bind_accepted(requests: int, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """The indices of `accepted_rows` for requests of one width, from how many rows each keeps.
+
+    On a GPU it spares the host a subtraction and two allocations: each call overwrites the last.
+    """
+    starts = _starts(requests, width, device)
+    cu_kept, indices = torch.empty_like(starts), starts.new_empty(requests * width)
+
+    def list_rows(lengths: Tensor) -> Tensor:
+        if not lengths.is_cuda:
+            return accepted_rows(starts, width - lengths, len(indices))[1]
+        _launch(starts, lengths.contiguous(), cu_kept, indices, counts_kept=True)
+        return indices
+
+    return list_rows
+
+
+@lru_cache(maxsize=1024)
+def _starts(requests: int, width: int, device: torch.device) -> Tensor:
+    return torch.arange(0, (requests + 1) * width, width, dtype=torch.int32, device=device)
+
+
+def _launch(
+    starts: Tensor, counts: Tensor, cu_kept: Tensor, indices: Tensor, counts_kept: bool
+) -> None:
     from sglang_ext.srt.layers.logprobs.accepted_kernels import list_accepted
 
-    cu_kept, indices = torch.empty_like(starts), starts.new_empty(capacity)
-    variant, requests = (starts.device, starts.dtype, rejected.dtype), rejected.shape[0]
+    requests = counts.shape[0]
     launch(
-        list_accepted,
-        variant,
-        requests + 1,
-        starts,
-        rejected,
-        cu_kept,
-        indices,
-        requests,
-        capacity,
-        256,
-    )
-    return cu_kept, indices
+        list_accepted, (starts.device, starts.dtype, counts.dtype, counts_kept), requests + 1,
+        starts, counts, cu_kept, indices, requests, indices.shape[0], 256, counts_kept,
+    )  # fmt: skip

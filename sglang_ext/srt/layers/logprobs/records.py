@@ -1,6 +1,5 @@
-"""A decoding step's logprobs, packed (see `record_layout`) so that one copy takes them all."""
+"""A decoding step's logprobs, packed (see `record_layout`) for their way to the host."""
 
-import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sglang_ext.srt.layers.logprobs import fused, record_layout, stored
-from sglang_ext.srt.layers.logprobs.accepted import accepted_rows
+from sglang_ext.srt.layers.logprobs.accepted import bind_accepted
 from sglang_ext.srt.layers.logprobs.types import Logprobs, Wanted
 
 
@@ -31,10 +30,18 @@ class StepScorer:
         self._form: Hashable = None
         self._width = 0
 
-    def __call__(self, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None) -> Tensor:
+    def __call__(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        accepted: Accepted | None = None,
+        tape: Tensor | None = None,
+        turn: int = 0,
+    ) -> Tensor:
         """Records [B, width, words] of `tokens` [R] under `logits` [R, V], until the next call.
 
-        Rejected rows are not read, and their records are undefined.
+        They also go to `tape[turn]`, which is pinned host memory for a GPU. Rejected rows are not
+        read, and their records are undefined.
         """
         width, rows_type = (
             (1, None) if accepted is None else (accepted.rows.shape[1], accepted.rows.dtype)
@@ -43,12 +50,17 @@ class StepScorer:
         form = layout, logits.dtype, tokens.dtype, rows_type
         if form != self._form or width != self._width:
             self._prepare(logits, width, form)
+            if accepted is not None:
+                self._list_work = bind_accepted(len(self._records), width, logits.device)
         work = rows = None
         if accepted is not None:
-            requests, rows = self._records.shape[0], accepted.rows.contiguous()
-            starts = _starts(requests, width, logits.device)
-            _, work = accepted_rows(starts, width - accepted.lengths, requests * width)
-        (self._scan or self._twin)(logits, tokens, work, rows)
+            work, rows = self._list_work(accepted.lengths), accepted.rows.contiguous()
+        if self._scan is not None:
+            self._scan(logits, tokens, work, rows, tape, turn)
+        else:
+            self._twin(logits, tokens, work, rows)
+            if tape is not None:
+                tape[turn].copy_(self._records, non_blocking=logits.is_cuda)
         return self._records
 
     def exact(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
@@ -123,8 +135,3 @@ def _packed(
         p.view(torch.int32) if p.is_floating_point() else p.int() for p in parts if p is not None
     ]
     return torch.column_stack(words)
-
-
-@functools.lru_cache(maxsize=1024)
-def _starts(requests: int, width: int, device: torch.device) -> Tensor:
-    return torch.arange(0, (requests + 1) * width, width, dtype=torch.int32, device=device)

@@ -55,21 +55,32 @@ def bind_scan(
     k: int,
     logits: Tensor,
     form: Hashable,
-) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None], None]:
-    """A function of logits, tokens, work and rows that fills `records` [requests, width, words].
+) -> Callable[..., None]:
+    """A function that fills `records` [requests, width, words], and `tape[turn]` if there is one.
 
     All that can be is settled here, once. It serves every step of the same `form` as this one.
     """
     (requests, width, _), vocab = records.shape, logits.shape[1]
-    splits, padded_splits, words = _layout(vocab, k)
+    (splits, padded_splits, words), size = _layout(vocab, k), records.numel()
     run = partial(launch, kernels.scan_records, (logits.device, form), requests * width * splits)
     rest = (
         records, *_scratch(logits, requests * width, words), width, k, candidate_ids.shape[1],
         logits.stride(0), words, vocab, padded_splits,
     )  # fmt: skip
-    return lambda logits, tokens, work, rows: run(
-        logits, tokens, temperatures, candidate_ids, work, rows, *rest
-    )
+
+    def scan(
+        logits: Tensor,
+        tokens: Tensor,
+        work: Tensor | None,
+        rows: Tensor | None,
+        tape: Tensor | None = None,
+        turn: int = 0,
+    ) -> None:
+        # Without a tape, the records are copied onto themselves, which keeps one compiled kernel.
+        tape = records if tape is None else tape
+        run(logits, tokens, temperatures, candidate_ids, work, rows, tape, turn * size, *rest)
+
+    return scan
 
 
 @cache

@@ -102,11 +102,15 @@ def _score_row(
     extras: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
-) -> None:
-    """`out` points at this row's part of each field of `Logprobs`. Bit 0 of `extras` asks for
-    the entropy and bit 1 for the rank. `arrivals` is a counter, which is left at 0."""
+) -> tl.tensor:
+    """Whether this program was the row's last, and so wrote its results.
+
+    `out` points at this row's part of each field of `Logprobs`. Bit 0 of `extras` asks for the
+    entropy and bit 1 for the rank. `arrivals` is a counter, which is left at 0.
+    """
     target_logit = _logits_at(row, target, VOCAB)
-    if _reduce_split(row, target_logit, factor, k, scratch, arrivals, VOCAB, SPLITS):
+    is_last = _reduce_split(row, target_logit, factor, k, scratch, arrivals, VOCAB, SPLITS)
+    if is_last:
         tl.store(arrivals, 0)
         peak, log_sum, argmax, entropy, ahead = merge_splits(
             scratch, tl.cdiv(VOCAB, SPLIT), factor, SPLITS
@@ -121,6 +125,7 @@ def _score_row(
             tl.store(out[4] + entry, (logits - peak) * factor - log_sum, entry < candidates)
         tl.store(out[5], entropy, extras & 1 != 0)
         tl.store(out[6], ahead + 1, extras & 2 != 0)
+    return is_last
 
 
 @triton.jit(
@@ -170,7 +175,7 @@ def scan_rows(
 
 
 @triton.jit(
-    do_not_specialize=["width", "k", "candidates"],
+    do_not_specialize=["tape_offset", "width", "k", "candidates"],
     do_not_specialize_on_alignment=["tokens", "temperatures", "candidate_ids", "work", "rows"],
 )
 def scan_records(
@@ -180,6 +185,8 @@ def scan_records(
     candidate_ids: tl.tensor,
     work: tl.tensor | None,
     rows: tl.tensor | None,
+    tape: tl.tensor,
+    tape_offset: tl.tensor,
     records: tl.tensor,
     scratch: tl.tensor,
     arrivals: tl.tensor,
@@ -195,6 +202,9 @@ def scan_records(
 
     A request has `width` slots. `work` lists the slots to score, padded with -1, and `rows` maps
     a slot to its row of `logits` and `tokens`. Without them, slot and row are the same.
+
+    Each finished record is copied to `tape` as a run of words. That may be pinned host memory,
+    which spares the scheduler the launch of a copy.
     """
     job = (tl.program_id(0) // tl.cdiv(VOCAB, SPLIT)).to(tl.int64)
     slot = job
@@ -206,15 +216,22 @@ def scan_records(
             row = tl.maximum(tl.load(rows + slot), 0).to(tl.int64)
         request = slot // width
         token = tl.load(tokens + row)
-        integers = records + slot * (5 + 2 * k + candidates)
+        words = 5 + 2 * k + candidates
+        integers = records + slot * words
         floats = integers.to(tl.pointer_type(tl.float32))
-        tl.store(integers, token)
         out = (
             floats + 1, integers + 2, floats + 5, integers + 5 + k, floats + 5 + 2 * k,
             floats + 3, integers + 4,
         )  # fmt: skip
-        _score_row(
+        is_last = _score_row(
             logits + row * logits_stride, token, 1 / tl.load(temperatures + request), k,
             candidate_ids + request * candidates, candidates, scratch + job * scratch_stride,
             arrivals + job, out, 3, VOCAB, SPLITS,
         )  # fmt: skip
+        if is_last:
+            tl.store(integers, token)
+            tl.debug_barrier()
+            for start in range(0, words, 128):
+                word = start + tl.arange(0, 128)
+                record = tl.load(integers + word, word < words)
+                tl.store(tape + tape_offset + slot * words + word, record, word < words)

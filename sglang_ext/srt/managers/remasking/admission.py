@@ -8,7 +8,8 @@ from sglang.srt.managers.scheduler import Scheduler
 
 from sglang_ext.srt.layers.logprobs import record_layout
 from sglang_ext.srt.layers.remasking import Settings
-from sglang_ext.srt.managers.state import LogprobState, OutputRecords, Trace
+from sglang_ext.srt.managers.state import LogprobState, Trace
+from sglang_ext.srt.managers.tape import OutputRecords
 
 _arrivals = itertools.count()
 

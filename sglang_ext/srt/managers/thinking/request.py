@@ -54,7 +54,9 @@ def resolve(params: Params, request: TokenizedGenerateReqInput, manager: Tokeniz
             )
         # The grammar sees only the output, and owns all of it after the first end marker.
         rules, state = dataclasses.replace(rules, start=[]), State(spent=state.spent)
-    return orjson.dumps([dataclasses.astuple(rules), tuple(state)]).decode()
+    return orjson.dumps(
+        [(rules.budget, rules.start, rules.ends, rules.close), tuple(state)]
+    ).decode()
 
 
 def unpack(text: str) -> Thought:
