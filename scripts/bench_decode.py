@@ -15,8 +15,6 @@ from engines import (
     Keep,
     add_options,
     generate,
-    median,
-    quartiles,
     random_qwen3,
     speculation,
     take_turns,
@@ -133,20 +131,19 @@ def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rou
         for key in [("lists", 0), ("lists", 20), ("flat", 20)]
     }
     stock.run(plain), ours.run(plain)
-    for name, variants, turns in ("ours", mine, rounds), ("stock", theirs, max(1, rounds // 3)):
+    for name, variants, turns in ("ours", mine, rounds), ("stock", theirs, max(1, rounds // 7)):
         ms = take_turns(variants, turns)
         for key, times in ms.items():
-            speed, shares = len(PROMPTS) * NEW_TOKENS / median(times) * 1e3, ms[None] / times
-            spread = quartiles(shares)
-            row(mode, float(pace), name, *key or ("none", ""), speed, median(shares), spread)
+            speed = len(PROMPTS) * NEW_TOKENS / times.undisturbed * 1e3
+            share, spread = ms[None].over(times), ms[None].spread_over(times)
+            row(mode, float(pace), name, *key or ("none", ""), speed, share, spread)
             if name == "ours" and key:
-                targets.at_least(f"{mode}, {key}", median(shares), LIMITS[key])
+                targets.at_least(f"{mode}, {key}", share, LIMITS[key])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
-    parser.set_defaults(rounds=9)
     args = parser.parse_args()
     targets = Targets()
     with ExitStack() as stack:
@@ -189,7 +186,7 @@ def measure(targets: Targets, pairs: dict[str, list[Engine]], rounds: int) -> No
         "k",
         "Tokens per second",
         "Share",
-        "Its quartiles",
+        "In whole runs",
     )
     for mode, (stock, ours) in pairs.items():
         through_engine(targets, mode, stock, ours, rounds)

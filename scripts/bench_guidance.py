@@ -14,8 +14,6 @@ from engines import (
     Keep,
     add_options,
     generate,
-    median,
-    quartiles,
     random_qwen3,
     take_turns,
 )
@@ -72,7 +70,7 @@ def in_transformers(folder: str, new: int) -> tuple[float, np.ndarray]:
 def measure(targets: Targets, model: str, stock: Engine, ours: Engine, rounds: int) -> None:
     plain = [engine.run(partial(tokens, guided=False))[1] for engine in (stock, ours)]
     guided = ours.run(partial(tokens, guided=True))[1]
-    pace, theirs = in_transformers(model, min(NEW_TOKENS, 48))
+    pace, theirs = in_transformers(model, min(NEW_TOKENS, 24))
     # A near tie in bfloat16 may part two runs, so only their starts must mostly agree.
     targets.at_least("plain tokens equal to stock's", (plain[0] == plain[1])[:, :8].mean(), 0.8)
     targets.at_least(
@@ -90,15 +88,15 @@ def measure(targets: Targets, model: str, stock: Engine, ours: Engine, rounds: i
         "32 guided": (ours, partial(decode, guided=True)),
     }
     ms = take_turns(variants, rounds)
-    header("Requests", "Steps per second", "Share", "Its quartiles", "Of", "Target")
-    row("64 plain, stock", NEW_TOKENS / median(ms["64 plain, stock"]) * 1e3, "", "", "", "")
+    header("Requests", "Steps per second", "Share", "In whole runs", "Of", "Target")
+    row("64 plain, stock", NEW_TOKENS / ms["64 plain, stock"].undisturbed * 1e3, "", "", "", "")
     for name, floor, limit in (
         ("64 plain", "64 plain, stock", 0.98),
         ("32 guided", "64 plain", 0.95),
     ):
-        speed, shares = NEW_TOKENS / median(ms[name]) * 1e3, ms[floor] / ms[name]
-        row(name, speed, median(shares), quartiles(shares), floor, limit)
-        targets.at_least(f"{name} / {floor}", median(shares), limit)
+        speed, share = NEW_TOKENS / ms[name].undisturbed * 1e3, ms[floor].over(ms[name])
+        row(name, speed, share, ms[floor].spread_over(ms[name]), floor, limit)
+        targets.at_least(f"{name} / {floor}", share, limit)
     row("32 guided, transformers", pace, "", "", "", "")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import remasking_step
 from benchmark import GPU, Targets, header, row
-from engines import Engine, Keep, add_options, generate, median, quartiles, random_qwen3, take_turns
+from engines import Engine, Keep, add_options, generate, random_qwen3, take_turns
 
 PROMPTS = np.random.default_rng(0).integers(remasking_step.MASK_ID, size=(64 if GPU else 4, 16))
 NEW_TOKENS = 32 if GPU else 8
@@ -51,11 +51,12 @@ def measure(targets: Targets, stock: Engine, ours: Engine, rounds: int) -> None:
     targets.at_least("steps per sampled token", np.mean(last) / NEW_TOKENS, 0.95)
 
     ms = take_turns({form: (e, partial(decode, form=form)) for form, e in engines.items()}, rounds)
-    header("Form", "Tokens per second", "Share of LowConfidence", "Its quartiles", "Target")
+    header("Form", "Tokens per second", "Share of LowConfidence", "In whole runs", "Target")
     for form, limit in zip(FORMS, (1, 1, 0.9), strict=True):
-        speed, shares = theirs.size / median(ms[form]) * 1e3, ms["LowConfidence"] / ms[form]
-        row(form, speed, median(shares), quartiles(shares), limit)
-        targets.at_least(f"{form} / LowConfidence", median(shares), limit)
+        floor, times = ms["LowConfidence"], ms[form]
+        speed, share = theirs.size / times.undisturbed * 1e3, floor.over(times)
+        row(form, speed, share, floor.spread_over(times), limit)
+        targets.at_least(f"{form} / LowConfidence", share, limit)
 
 
 def main() -> None:

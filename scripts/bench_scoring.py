@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from benchmark import Targets, header, row
-from engines import VOCAB, Engine, Keep, add_options, generate, median, random_qwen3, take_turns
+from engines import VOCAB, Engine, Keep, add_options, generate, random_qwen3, take_turns
 
 from sglang_ext import score
 
@@ -69,21 +69,23 @@ def measure(stock: Engine, ours: Engine, rounds: int) -> None:
     for name, engine in ("stock lists", stock), ("our lists", ours):
         slow |= {(name, k): (engine, partial(native, k=k)) for k in (20, 32)}
     take_turns(quick, 1)
-    ms = take_turns(quick, rounds) | take_turns(slow, max(1, rounds // 3))
+    ms = take_turns(quick, rounds) | take_turns(slow, max(1, rounds // 7))
 
-    print(f"\nPlain prefill: {median(ms['prefill']):.0f} ms")
+    print(f"\nPlain prefill: {ms['prefill'].undisturbed:.0f} ms")
     forms = "score", "our lists", "stock lists", "stock flat"
-    header("k", *(f"{form}, ms" for form in forms), "score / prefill")
+    header("k", *(f"{form}, ms" for form in forms), "score / prefill", "In whole runs")
     for k in 0, 20, 32, 128:
-        times = [median(ms[form, k]) if (form, k) in ms else "" for form in forms]
-        row(k, *times, median(ms["score", k] / ms["prefill"]))
-    against_stock = median(ms["score", 0] / ms["stock lists", 0])
-    lists_gain = median(ms["stock lists", 32] / ms["our lists", 32])
-    print(f"\nscore / stock at k=0: {against_stock:.3f}")
+        times = [ms[form, k].undisturbed if (form, k) in ms else "" for form in forms]
+        own = ms["score", k]
+        row(k, *times, own.over(ms["prefill"]), own.spread_over(ms["prefill"]))
+    own, theirs = ms["score", 0], ms["stock lists", 0]
+    lists_gain = ms["stock lists", 32].over(ms["our lists", 32])
+    print(f"\nscore / stock at k=0: {own.over(theirs):.3f}")
+    print(f"The same in whole runs: {own.spread_over(theirs)}")
     print(f"Stock's lists / ours at k=32: {lists_gain:.2f}")
-    targets.at_most("score / stock, k=0", against_stock, 1)
-    targets.at_most("score / prefill, k=20", median(ms["score", 20] / ms["prefill"]), 1.3)
-    targets.at_most("score / prefill, k=128", median(ms["score", 128] / ms["prefill"]), 1.7)
+    targets.at_most("score / stock, k=0", own.over(theirs), 1)
+    targets.at_most("score / prefill, k=20", ms["score", 20].over(ms["prefill"]), 1.3)
+    targets.at_most("score / prefill, k=128", ms["score", 128].over(ms["prefill"]), 1.7)
     targets.at_least("stock's lists / ours, k=32", lists_gain, 2)
     targets.finish()
 

@@ -11,8 +11,6 @@ from engines import (
     Keep,
     add_options,
     generate,
-    median,
-    quartiles,
     random_qwen3,
     speculation,
     take_turns,
@@ -74,20 +72,20 @@ def measure(targets: Targets, mode: str, stock: Engine, ours: Engine, rounds: in
 
     for engine, form, outputs, turns in (
         (ours, "ours", found, rounds),
-        (stock, "processor", theirs, max(1, rounds // 3)),
+        (stock, "processor", theirs, max(1, rounds // 7)),
     ):
         ms = take_turns({key: (engine, partial(decode, form=key)) for key in (None, form)}, turns)
-        speed, shares = outputs.size / median(ms[form]) * 1e3, ms[None] / ms[form]
-        row(mode, form, speed, median(shares), quartiles(shares), overshoot(outputs))
+        speed, share = outputs.size / ms[form].undisturbed * 1e3, ms[None].over(ms[form])
+        row(mode, form, speed, share, ms[None].spread_over(ms[form]), overshoot(outputs))
         if engine is ours:
-            targets.at_least(f"{mode}: budgeted / unbudgeted", median(shares), 0.98)
+            targets.at_least(f"{mode}: budgeted / unbudgeted", share, 0.98)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
     args, targets = parser.parse_args(), Targets()
-    header("Decoding", "Budget", "Tokens per second", "Share", "Its quartiles", "Overshoot")
+    header("Decoding", "Budget", "Tokens per second", "Share", "In whole runs", "Overshoot")
     with random_qwen3() as (model, draft):
         for mode, extra in {"plain": {}, "speculative": speculation(draft)}.items():
             options = {"max_total_tokens": 32000} | extra | args.engine

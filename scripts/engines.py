@@ -5,9 +5,9 @@ import json
 import multiprocessing
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from benchmark import DEVICE, GPU
+from stopwatch import Stopwatch, Times
 
 VOCAB = 151936
 Name = TypeVar("Name")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=14)
     parser.add_argument(
         "--engine", type=json.loads, default={}, metavar="JSON", help="further Engine options"
     )
@@ -76,18 +77,29 @@ def generate(engine: Any, **fields: Any) -> list[dict[str, Any]]:
     return engine.loop.run_until_complete(anext(replies))
 
 
+def _schedule(watch: Stopwatch, *args: Any, **kwargs: Any) -> None:
+    """SGLang's scheduler process, which marks the launch of each batch."""
+    from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+
+    Scheduler.run_batch = watch.marking(Scheduler.run_batch)
+    run_scheduler_process(*args, **kwargs)
+
+
 def _serve(pipe: Connection, stock: bool, options: dict[str, Any]) -> None:
     os.environ["SGLANG_EXT_DISABLE"] = str(int(stock))
-    import sglang
+    from sglang.srt.entrypoints import engine as entry
 
-    engine = sglang.Engine(**options)
+    watch = Stopwatch()
+    entry.Engine.run_scheduler_process_func = staticmethod(partial(_schedule, watch))
+    engine = entry.Engine(**options)
+    engine.freeze_gc()  # as `launch_server` does
     while (job := pipe.recv()) is not None:
         engine.flush_cache()
-        start = time.perf_counter()
+        watch.start()
         result = job(engine)
-        elapsed = time.perf_counter() - start
+        marks = watch.stop()
         result = getattr(result, "reply", None)  # frees millions of tuples, between the timings
-        pipe.send((elapsed * 1e3, result))
+        pipe.send((marks, result))
     engine.shutdown()
 
 
@@ -112,8 +124,8 @@ class Engine:
         self.process.start()
         theirs.close()
 
-    def run(self, job: Callable[[Any], Any]) -> tuple[float, Any]:
-        """Milliseconds, and what the job keeps."""
+    def run(self, job: Callable[[Any], Any]) -> tuple[np.ndarray, Any]:
+        """The stopwatch's marks, and what the job keeps."""
         self.pipe.send(job)
         return self.pipe.recv()
 
@@ -128,20 +140,11 @@ class Engine:
 
 def take_turns(
     variants: Mapping[Name, tuple[Engine, Callable[[Any], Any]]], rounds: int
-) -> dict[Name, np.ndarray]:
-    """Milliseconds in each round. The variants' order alternates, and the engines are warm."""
-    samples: dict[Name, list[float]] = {name: [] for name in variants}
+) -> dict[Name, Times]:
+    """The variants' order alternates from round to round. The engines must be warm."""
+    runs: dict[Name, list[np.ndarray]] = {name: [] for name in variants}
     for turn in range(rounds):
         for name in list(variants)[:: -1 if turn % 2 else 1]:
             engine, job = variants[name]
-            samples[name].append(engine.run(job)[0])
-    return {name: np.array(times) for name, times in samples.items()}
-
-
-def median(samples: np.ndarray) -> float:
-    """Ratios are taken within a round and then passed here, which cancels a host's slow drift."""
-    return float(np.median(samples))
-
-
-def quartiles(samples: np.ndarray) -> str:
-    return "{:.2f} to {:.2f}".format(*np.percentile(samples, [25, 75]))
+            runs[name].append(engine.run(job)[0])
+    return {name: Times.of(marks) for name, marks in runs.items()}
