@@ -66,7 +66,7 @@ def _store(
 
 
 # Two programs share a multiprocessor, so one streams its row while the other searches.
-@triton.heuristics({"num_warps": lambda _: 8, "maxnreg": lambda _: 128})
+@triton.heuristics({"num_warps": lambda _: 16, "maxnreg": lambda _: 64})
 @triton.jit(
     do_not_specialize=["mask_id", "block", "stride"],
     do_not_specialize_on_alignment=["logits", "masked", "steps", "positions", "table", "draws"],

@@ -53,8 +53,10 @@ def read(logits: tl.tensor, ids: tl.tensor, mask_id: tl.tensor, VOCAB: tl.conste
 def _read_whole(logits: tl.tensor, start: tl.tensor, mask_id: tl.tensor) -> tl.tensor:
     """`read`, for a tile that needs no bounds check."""
     lanes = tl.arange(0, LANES)
-    values = tl.load(logits + start + lanes).to(tl.float32)
-    return tl.where(lanes == mask_id - start, MASKED, ordered(values))
+    values = ordered(tl.load(logits + start + lanes).to(tl.float32))
+    if (mask_id - start).to(tl.uint32) < LANES:
+        values = tl.where(lanes == mask_id - start, MASKED, values)
+    return values
 
 
 @triton.jit
