@@ -118,6 +118,16 @@ def test_records_of_accepted_rows(backend, k, width):
     torch.testing.assert_close(found, torch.cat(values, 1), atol=1e-4, rtol=0)
 
 
+def test_a_greedy_step_finds_its_own_tokens(backend):
+    logits, _, temperatures, candidates, *_ = step(3, 1, 151936 if GPU else 5003)
+    logits[1, [4099, 70, 4500]] = 50
+    best, scorer = logits.argmax(1), StepScorer(temperatures, 4, candidates)
+    expected, tokens = scorer(logits, best).clone(), torch.full_like(best, -1)
+    for _ in range(2):
+        assert torch.equal(scorer(logits, tokens, greedy=True), expected)
+    assert torch.equal(tokens, best) and tokens[1] == 70
+
+
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_a_step_makes_no_host_sync_and_replays_in_a_graph():
     logits, tokens, temperatures, candidates, tree, kept = step(8, 4, 151936)

@@ -18,8 +18,10 @@ from sglang_ext.srt.managers.thinking import request as thinking
 def collect(original: Original, scheduler: Scheduler, batch: ScheduleBatch, result: Any) -> Any:
     step = getattr(result, "ext", None)
     if step is not None and step.deliveries:
-        # SGLang is about to wait for its own copies, which were queued after ours.
-        (result.copy_done or scheduler.device_module).synchronize()
+        # SGLang is about to wait for its own copies, which were queued after ours. A decoding
+        # step's records are read only after that.
+        if step.is_prefill:
+            (result.copy_done or scheduler.device_module).synchronize()
         for deliver in step.deliveries:
             deliver()
         step.deliveries.clear()

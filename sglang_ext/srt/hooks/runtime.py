@@ -1,7 +1,7 @@
 """What the hooks of one scheduler process share: its features, and the step that is running."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
@@ -26,9 +26,11 @@ class Launch(Step):
     forcing: Forcing | None = None
     input_ids: Tensor = field(init=False)  # set on the way to the sampler
 
+    current: ClassVar["Launch | None"]
+
     @staticmethod
     def running() -> "Launch | None":
-        return cast("Launch | None", Step.current)
+        return Launch.current
 
 
 class Runtime:
@@ -41,19 +43,18 @@ class Runtime:
         slots = len(scheduler.tp_worker.model_runner.req_to_token_pool.req_to_token)
         self.budgets = BudgetTable(slots, scheduler.device)
         self._decoding: tuple[list[Req], Mix | None, Forcing | None] = [], None, None
+        # Most steps repeat the last batch, and comparing two lists reads none of its requests.
         self._sorted: tuple[list[Req], bool, list[Req]] = [], False, []
 
     def involves_us(self, reqs: list[Req]) -> bool:
-        return self._sort(reqs)[1]
+        return (self._sorted if reqs == self._sorted[0] else self._sort(reqs))[1]
 
     def without_shadows(self, reqs: list[Req]) -> list[Req]:
-        return self._sort(reqs)[2][:]
+        return (self._sorted if reqs == self._sorted[0] else self._sort(reqs))[2]
 
     def _sort(self, reqs: list[Req]) -> tuple[list[Req], bool, list[Req]]:
-        """Most steps repeat the last batch, and comparing two lists reads none of its requests."""
-        if reqs != self._sorted[0]:
-            visible = [req for req in reqs if not is_shadow(req)]
-            self._sorted = reqs[:], any(req.ext for req in reqs), visible
+        visible = [req for req in reqs if not is_shadow(req)]
+        self._sorted = reqs[:], any(req.ext for req in reqs), visible
         return self._sorted
 
     def launch(self, batch: ScheduleBatch) -> Launch:

@@ -7,7 +7,7 @@ import copy
 from typing import Any, NamedTuple
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.layers.sampler import Sampler
+from sglang.srt.layers.sampler import SYNC_TOKEN_IDS_ACROSS_TP, Sampler
 from torch import Tensor
 
 from sglang_ext.srt.hooks import Original
@@ -42,21 +42,25 @@ def sample(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
+    step, lists = Launch.running(), (top_logprobs_nums or [], token_ids_logprobs or [])
+    if step is None:
+        return original(
+            sampler, logits_output, sampling_info, return_logprob, *lists, *args, **kwargs
+        )
+
     def choose(with_logprobs: bool) -> Tensor:
-        lists = top_logprobs_nums or [], token_ids_logprobs or []
         return original(
             sampler, logits_output, sampling_info, with_logprobs, *lists, *args, **kwargs
         )
 
-    step, logits = Launch.running(), logits_output.next_token_logits
+    logits, greedy = logits_output.next_token_logits, sampling_info.is_all_greedy
     plan = Plan.of(step, logits.device)
-    if step is None or (plan is None and step.forcing is None):
+    if plan is None and step.forcing is None:
         return choose(return_logprob)
-    if sampling_info.has_custom_logit_processor or not (
-        plan is None or sampling_info.is_all_greedy
-    ):
+    if sampling_info.has_custom_logit_processor or plan is not None:
         # Budgets and logprobs follow custom processors, and SGLang's repair of NaN.
         logits = sampler._preprocess_logits(logits, sampling_info)
+    if sampling_info.has_custom_logit_processor:
         sampling_info = copy.copy(sampling_info)
         sampling_info.has_custom_logit_processor = False
     if step.forcing is not None:
@@ -64,12 +68,22 @@ def sample(
     if plan is None or step.deterministic:
         return choose(return_logprob or plan is not None)  # `exact_logprobs` takes SGLang's own
 
-    if not sampling_info.is_all_greedy:  # sampling overwrites its logits
-        logits_output.next_token_logits = logits.clone()
     # Until their prefill is over, our requests still look to SGLang as if they wanted its logprobs.
-    tokens = choose(return_logprob and (plan.leaves_some or not step.is_prefill))
+    theirs = return_logprob and (plan.leaves_some or not step.is_prefill)
+    if not greedy:  # sampling overwrites its logits
+        logits_output.next_token_logits = logits.clone()
+    elif not theirs and _is_plain_argmax(step, logits, sampling_info):
+        return plan.choose_greedily(step, logits)
+    tokens = choose(theirs)
     plan.record(step, logits, tokens)
     return tokens
+
+
+def _is_plain_argmax(step: Step, logits: Tensor, sampling_info: Any) -> bool:
+    """Whether SGLang's greedy sampler would do nothing else, on rows that are all requests'."""
+    synced = SYNC_TOKEN_IDS_ACROSS_TP or sampling_info.grammars
+    masks = sampling_info.sampling_mask_batch_indices
+    return not synced and masks is None and logits.shape[0] == len(step.reqs)
 
 
 def exact_logprobs(original: Original, processor: Any, logprobs: Tensor, *args: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from torch import Tensor
+
 _launchers: dict[tuple[int, Hashable], Callable[[int, tuple[Any, ...]], None]] = {}
 
 
@@ -16,6 +18,22 @@ def launch(kernel: Any, variant: Hashable, programs: int, *arguments: Any) -> No
         launcher(programs, arguments)
     elif (compiled := kernel[(programs,)](*arguments)) is not None:  # the interpreter gives None
         _launchers[id(kernel), variant] = _launcher(compiled)
+
+
+class Bound:
+    """`launch`, with the last arguments fixed. The driver looks up a tensor, but not an address."""
+
+    def __init__(self, kernel: Any, variant: Hashable, programs: int, *last: Any) -> None:
+        self.kernel, self.variant, self.programs, self.last = kernel, variant, programs, last
+        self.addresses = tuple(x.data_ptr() if isinstance(x, Tensor) else x for x in last)
+        self.launcher = _launchers.get((id(kernel), variant))
+
+    def __call__(self, *first: Any) -> None:
+        if self.launcher is not None:
+            self.launcher(self.programs, first + self.addresses)
+        else:
+            launch(self.kernel, self.variant, self.programs, *first, *self.last)
+            self.launcher = _launchers.get((id(self.kernel), self.variant))
 
 
 def _launcher(compiled: Any) -> Callable[[int, tuple[Any, ...]], None]:

@@ -97,13 +97,19 @@ class Plan:
         buffer, turn = self._reserve(step, 1 if accepted is None else accepted.rows.shape[1])
         self.scorer(logits, tokens, accepted, buffer, turn)
 
+    def choose_greedily(self, step: Step, logits: Tensor) -> Tensor:
+        """Each row's argmax, which the pass that records it finds anyway."""
+        tokens = logits.new_empty(len(self.reqs), dtype=torch.int64)
+        self.scorer(logits, tokens, None, *self._reserve(step, 1), greedy=True)
+        return tokens
+
     def record_exact(self, step: Step, logprobs: Tensor, tokens: Tensor) -> None:
         """Take SGLang's own logprobs, bit for bit."""
         buffer, turn = self._reserve(step, 1)
         buffer[turn].copy_(self.scorer.exact(logprobs, tokens), non_blocking=self._pinned)
 
     def _reserve(self, step: Step, width: int) -> tuple[Tensor, int]:
-        """The step's place on a tape. Its delivery keeps the tape alive while the GPU writes."""
+        """The step's place on a tape. Its delivery, and then its readers, keep the tape alive."""
         tape = self._tape
         if tape is None or tape.launched == tape.steps or tape.width != width:
             tape = self._tape = Tape(len(self.reqs), width, self._words, self._pinned)

@@ -5,6 +5,7 @@ The head and the sampler do not know their requests, so they find them here.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,6 +14,18 @@ from sglang.srt.managers.schedule_batch import Req
 from torch import Tensor
 
 from sglang_ext.srt.managers.state import logprobs_of
+
+
+class Unpruned(NamedTuple):
+    """A prefill's hidden states, and SGLang's own way to pick the rows that get logits."""
+
+    states: Tensor
+    prune: Callable[[], tuple[Any, ...]]
+
+    def last_rows(self, lengths: list[int], row_counts: list[int]) -> Tensor:
+        """SGLang's pruned states, without its lists: so many rows, and at least one, of each."""
+        spans = zip(accumulate(lengths), row_counts, strict=False)
+        return torch.cat([self.states[end - max(count, 1) : end] for end, count in spans])
 
 
 @dataclass
@@ -24,6 +37,7 @@ class Step:
     # What hands results to their requests, once the copies to the host are complete.
     deliveries: list[Callable[[], None]] = field(default_factory=list)
     prompts_scored: bool = False
+    unpruned: Unpruned | None = field(default=None, kw_only=True)
 
     current: ClassVar["Step | None"] = None
 

@@ -37,30 +37,36 @@ class StepScorer:
         accepted: Accepted | None = None,
         tape: Tensor | None = None,
         turn: int = 0,
+        greedy: bool = False,
     ) -> Tensor:
         """Records [B, width, words] of `tokens` [R] under `logits` [R, V], until the next call.
 
         They also go to `tape[turn]`, which is pinned host memory for a GPU. Rejected rows are not
-        read, and their records are undefined.
+        read, and their records are undefined. With `greedy`, the same pass fills `tokens` with
+        each row's argmax.
         """
         width, rows_type = (
             (1, None) if accepted is None else (accepted.rows.shape[1], accepted.rows.dtype)
         )
         layout = logits.shape[1], logits.stride(0), logits.data_ptr() % 16
-        form = layout, logits.dtype, tokens.dtype, rows_type
+        form = layout, logits.dtype, tokens.dtype, rows_type, greedy
         if form != self._form or width != self._width:
-            self._prepare(logits, width, form)
+            self._prepare(logits, width, form, greedy)
             if accepted is not None:
                 self._list_work = bind_accepted(len(self._records), width, logits.device)
         work = rows = None
         if accepted is not None:
             work, rows = self._list_work(accepted.lengths), accepted.rows.contiguous()
-        if self._scan is not None:
-            self._scan(logits, tokens, work, rows, tape, turn)
-        else:
-            self._twin(logits, tokens, work, rows)
+        if self._scan is None:
+            self._twin(
+                logits, torch.argmax(logits, 1, out=tokens) if greedy else tokens, work, rows
+            )
             if tape is not None:
                 tape[turn].copy_(self._records, non_blocking=logits.is_cuda)
+        else:
+            # Without a tape, the records are copied onto themselves: one compiled kernel does both.
+            tape = self._records if tape is None else tape
+            self._scan(logits, tokens, work, rows, tape, turn * self._size)
         return self._records
 
     def exact(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
@@ -68,16 +74,17 @@ class StepScorer:
         rows = torch.arange(len(self.temperatures), device=tokens.device)
         return _packed(logprobs, rows, tokens[rows], None, self.top_k, self.candidate_ids)[:, None]
 
-    def _prepare(self, logits: Tensor, width: int, form: Hashable) -> None:
+    def _prepare(self, logits: Tensor, width: int, form: Hashable, greedy: bool) -> None:
         requests, candidates = self.candidate_ids.shape
         words = record_layout.words(self.top_k, candidates)
         self._records = logits.new_empty(requests, width, words, dtype=torch.int32)
         self._form, self._width, self._scan = form, width, None
+        self._size = requests * width * words
         if fused.has_kernels(logits, self.top_k):
             from sglang_ext.srt.layers.logprobs.scan import bind_scan
 
             settings = self.temperatures, self.candidate_ids, self.top_k
-            self._scan = bind_scan(self._records, *settings, logits, form)
+            self._scan = bind_scan(self._records, *settings, logits, form, greedy)
 
     def _twin(
         self, logits: Tensor, tokens: Tensor, work: Tensor | None, rows: Tensor | None
@@ -109,6 +116,7 @@ def warm_up(vocab_size: int, device: torch.device | str, speculative: bool) -> N
         scorer(logits, tokens)
         if speculative and dtype == torch.int32:
             scorer(logits, tokens, Accepted(tokens[None], tokens + 1))
+    scorer(logits, tokens, greedy=True)
     # The scan also reads the chunks of a head that cannot be fused.
     out = Logprobs.empty(1, Wanted(), None, logits.device)
     fused.score_logits(logits, tokens, tokens, logits.new_ones(1), None, out)

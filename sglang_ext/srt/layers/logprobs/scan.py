@@ -1,13 +1,13 @@
 """Logprobs from stored logits on the GPU: the launchers of `scan_kernels`."""
 
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
 from triton.runtime import driver
 
-from sglang_ext.srt.layers.launch import launch
+from sglang_ext.srt.layers.launch import Bound
 from sglang_ext.srt.layers.logprobs import scan_kernels as kernels
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Logprobs
@@ -55,32 +55,19 @@ def bind_scan(
     k: int,
     logits: Tensor,
     form: Hashable,
+    greedy: bool = False,
 ) -> Callable[..., None]:
-    """A function that fills `records` [requests, width, words], and `tape[turn]` if there is one.
+    """A function of the leading arguments of `scan_records`, which fills `records`.
 
     All that can be is settled here, once. It serves every step of the same `form` as this one.
     """
     (requests, width, _), vocab = records.shape, logits.shape[1]
-    (splits, padded_splits, words), size = _layout(vocab, k), records.numel()
-    run = partial(launch, kernels.scan_records, (logits.device, form), requests * width * splits)
-    rest = (
-        records, *_scratch(logits, requests * width, words), width, k, candidate_ids.shape[1],
-        logits.stride(0), words, vocab, padded_splits,
+    splits, padded_splits, words = _layout(vocab, k)
+    return Bound(
+        kernels.scan_records, (logits.device, form), requests * width * splits,
+        temperatures, candidate_ids, records, *_scratch(logits, requests * width, words), width, k,
+        candidate_ids.shape[1], logits.stride(0), words, vocab, padded_splits, greedy,
     )  # fmt: skip
-
-    def scan(
-        logits: Tensor,
-        tokens: Tensor,
-        work: Tensor | None,
-        rows: Tensor | None,
-        tape: Tensor | None = None,
-        turn: int = 0,
-    ) -> None:
-        # Without a tape, the records are copied onto themselves, which keeps one compiled kernel.
-        tape = records if tape is None else tape
-        run(logits, tokens, temperatures, candidate_ids, work, rows, tape, turn * size, *rest)
-
-    return scan
 
 
 @cache

@@ -91,7 +91,7 @@ def _top_k(
 @triton.jit
 def _score_row(
     row: tl.tensor,
-    target: tl.tensor,
+    target: tl.tensor | None,
     factor: tl.tensor,
     k: tl.tensor,
     candidate_ids: tl.tensor,
@@ -106,16 +106,20 @@ def _score_row(
     """Whether this program was the row's last, and so wrote its results.
 
     `out` points at this row's part of each field of `Logprobs`. Bit 0 of `extras` asks for the
-    entropy and bit 1 for the rank. `arrivals` is a counter, which is left at 0.
+    entropy and bit 1 for the rank. `arrivals` is a counter, which is left at 0. Without a
+    `target`, it is the argmax that is scored.
     """
-    target_logit = _logits_at(row, target, VOCAB)
+    if target is None:
+        target_logit = tl.full([], float("inf"), tl.float32)
+    else:
+        target_logit = _logits_at(row, target, VOCAB)
     is_last = _reduce_split(row, target_logit, factor, k, scratch, arrivals, VOCAB, SPLITS)
     if is_last:
         tl.store(arrivals, 0)
         peak, log_sum, argmax, entropy, ahead = merge_splits(
             scratch, tl.cdiv(VOCAB, SPLIT), factor, SPLITS
         )
-        tl.store(out[0], (target_logit - peak) * factor - log_sum)
+        tl.store(out[0], (0.0 if target is None else (target_logit - peak) * factor) - log_sum)
         tl.store(out[1], argmax)
         if k > 0:
             _top_k(row, k, scratch + 5 * SPLITS, out[2], out[3], peak, factor, log_sum, VOCAB)
@@ -181,12 +185,12 @@ def scan_rows(
 def scan_records(
     logits: tl.tensor,
     tokens: tl.tensor,
-    temperatures: tl.tensor,
-    candidate_ids: tl.tensor,
     work: tl.tensor | None,
     rows: tl.tensor | None,
     tape: tl.tensor,
     tape_offset: tl.tensor,
+    temperatures: tl.tensor,
+    candidate_ids: tl.tensor,
     records: tl.tensor,
     scratch: tl.tensor,
     arrivals: tl.tensor,
@@ -197,11 +201,13 @@ def scan_records(
     scratch_stride: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
+    GREEDY: tl.constexpr,
 ) -> None:
     """Score a decoding step into `records`, laid out as `record_layout.py` says.
 
     A request has `width` slots. `work` lists the slots to score, padded with -1, and `rows` maps
     a slot to its row of `logits` and `tokens`. Without them, slot and row are the same.
+    With `GREEDY`, a row's token is its argmax, and is written to `tokens`.
 
     Each finished record is copied to `tape` as a run of words. That may be pinned host memory,
     which spares the scheduler the launch of a copy.
@@ -215,7 +221,7 @@ def scan_records(
         if rows is not None:
             row = tl.maximum(tl.load(rows + slot), 0).to(tl.int64)
         request = slot // width
-        token = tl.load(tokens + row)
+        token = None if GREEDY else tl.load(tokens + row)
         words = 5 + 2 * k + candidates
         integers = records + slot * words
         floats = integers.to(tl.pointer_type(tl.float32))
@@ -229,7 +235,13 @@ def scan_records(
             arrivals + job, out, 3, VOCAB, SPLITS,
         )  # fmt: skip
         if is_last:
-            tl.store(integers, token)
+            if GREEDY:
+                tl.debug_barrier()
+                best = tl.load(integers + 2)
+                tl.store(tokens + row, best)
+                tl.store(integers, best)
+            else:
+                tl.store(integers, token)
             tl.debug_barrier()
             for start in range(0, words, 128):
                 word = start + tl.arange(0, 128)
