@@ -1,6 +1,7 @@
 """The fused head on a GPU, beside the bare matmul, SGLang's path and torch.compile."""
 
 import argparse
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -107,6 +108,7 @@ def full_chunk(targets: Targets, width: int, vocab: int, skewed: bool, rounds: i
         name = f"{width} x {vocab}", "skewed" if skewed else "Gaussian", k
         ours, stock = partial(fused_logprobs, *inputs, k), sglang_path(inputs, k)
         error, scratch = largest_error(inputs, k), scratch_mib(ours)
+        gc.freeze()  # as a server does, or SGLang's lists would pay for collecting the imports
         rivals = interleaved_ms({"stock": stock, "compiled": partial(compiled, *inputs, k)}, 2)
         variants: dict[str, Any] = {
             "floor": lambda: hidden @ weight.T,
