@@ -64,8 +64,6 @@ class StepScorer:
             if tape is not None:
                 tape[turn].copy_(self._records, non_blocking=logits.is_cuda)
         else:
-            # Without a tape, the records are copied onto themselves: one compiled kernel does both.
-            tape = self._records if tape is None else tape
             self._scan(logits, tokens, work, rows, tape, turn * self._size)
         return self._records
 

@@ -57,17 +57,21 @@ def bind_scan(
     form: Hashable,
     greedy: bool = False,
 ) -> Callable[..., None]:
-    """A function of the leading arguments of `scan_records`, which fills `records`.
+    """A function of logits, tokens, work and rows that fills `records` [requests, width, words].
 
     All that can be is settled here, once. It serves every step of the same `form` as this one.
     """
     (requests, width, _), vocab = records.shape, logits.shape[1]
     splits, padded_splits, words = _layout(vocab, k)
-    return Bound(
+    run = Bound(
         kernels.scan_records, (logits.device, form), requests * width * splits,
         temperatures, candidate_ids, records, *_scratch(logits, requests * width, words), width, k,
         candidate_ids.shape[1], logits.stride(0), words, vocab, padded_splits, greedy,
     )  # fmt: skip
+    # Without a tape, the records are copied onto themselves, so one compiled kernel does both.
+    return lambda logits, tokens, work, rows, tape=None, offset=0: run(
+        logits, tokens, work, rows, *((records, 0) if tape is None else (tape, offset))
+    )
 
 
 @cache
