@@ -42,20 +42,15 @@ def sample(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    step, lists = Launch.running(), (top_logprobs_nums or [], token_ids_logprobs or [])
-    if step is None:
-        return original(
-            sampler, logits_output, sampling_info, return_logprob, *lists, *args, **kwargs
-        )
-
     def choose(with_logprobs: bool) -> Tensor:
+        lists = top_logprobs_nums or [], token_ids_logprobs or []
         return original(
             sampler, logits_output, sampling_info, with_logprobs, *lists, *args, **kwargs
         )
 
-    logits, greedy = logits_output.next_token_logits, sampling_info.is_all_greedy
+    step, logits = Launch.running(), logits_output.next_token_logits
     plan = Plan.of(step, logits.device)
-    if plan is None and step.forcing is None:
+    if step is None or (plan is None and step.forcing is None):
         return choose(return_logprob)
     if sampling_info.has_custom_logit_processor or plan is not None:
         # Budgets and logprobs follow custom processors, and SGLang's repair of NaN.
@@ -70,7 +65,7 @@ def sample(
 
     # Until their prefill is over, our requests still look to SGLang as if they wanted its logprobs.
     theirs = return_logprob and (plan.leaves_some or not step.is_prefill)
-    if not greedy:  # sampling overwrites its logits
+    if not sampling_info.is_all_greedy:  # sampling overwrites its logits
         logits_output.next_token_logits = logits.clone()
     elif not theirs and _is_plain_argmax(step, logits, sampling_info):
         return plan.choose_greedily(step, logits)

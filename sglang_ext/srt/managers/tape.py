@@ -1,7 +1,7 @@
 """Output records in host memory: a batch's steps on a tape, and each request's share of it.
 
-A step costs the scheduler no work per request. A request reads its row of the tape only when its
-tokens are sent, or when the batch moves on to another tape.
+At each step the scheduler only notes each request's position. A request reads its row of the tape
+when its tokens are sent, or when the batch moves on to another tape.
 """
 
 from dataclasses import dataclass

@@ -64,7 +64,7 @@ class StepScorer:
             if tape is not None:
                 tape[turn].copy_(self._records, non_blocking=logits.is_cuda)
         else:
-            self._scan(logits, tokens, work, rows, tape, turn * self._size)
+            self._scan(logits, tokens, work, rows, tape, turn * self._records.numel())
         return self._records
 
     def exact(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
@@ -77,7 +77,6 @@ class StepScorer:
         words = record_layout.words(self.top_k, candidates)
         self._records = logits.new_empty(requests, width, words, dtype=torch.int32)
         self._form, self._width, self._scan = form, width, None
-        self._size = requests * width * words
         if fused.has_kernels(logits, self.top_k):
             from sglang_ext.srt.layers.logprobs.scan import bind_scan
 
