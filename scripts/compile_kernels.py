@@ -1,0 +1,191 @@
+"""Compile every kernel for a card that need not be here, and check it against that card's limits.
+
+The real launchers run on CPU tensors, under a Triton driver that loads and launches nothing. That
+shows what compiles and fits, and that serving needs no kernel beyond the warm-up's. It shows
+nothing of results or speed.
+"""
+
+import argparse
+import itertools
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+import triton
+from benchmark import header, row
+from triton.backends.compiler import GPUTarget
+
+from sglang_ext.srt.layers import guidance, remasking
+from sglang_ext.srt.layers.logprobs import accepted, fused, head, records
+from sglang_ext.srt.layers.remasking import launchers, unmasker
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
+
+# Compute capability, and KiB of shared memory for a block, from the CUDA programming guide.
+CARDS = {
+    "A100": (80, 163), "A10": (86, 99), "L40S": (89, 99), "H200": (90, 227), "B200": (100, 227),
+    "RTX5090": (120, 99),
+}  # fmt: skip
+VOCAB, WIDTH, NODES, BLOCK = 151936, 1024, 4, 4
+
+
+class Usage(NamedTuple):
+    registers: int
+    stack_bytes: int
+    shared_kib: int
+
+
+class AbsentCard:
+    """A Triton driver. Triton itself refuses a kernel that the card has no memory for."""
+
+    def __init__(self, capability: int, shared_kib: int) -> None:
+        self.capability, self.shared_bytes, self.utils = capability, shared_kib << 10, self
+        self.loaded: dict[str, list[Usage]] = defaultdict(list)
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"max_shared_mem": self.shared_bytes}
+
+    def load_binary(self, name: str, binary: bytes, shared: int, device: int) -> tuple[int, ...]:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(binary)
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report = subprocess.check_output(command, text=True)
+        registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", report)[0])
+        self.loaded[name].append(Usage(registers, stack, -(-shared // 1024)))
+        return 1, 1, registers, stack // 4, 65536 // registers
+
+    def unload_module(self, module: int) -> None:
+        pass
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        return lambda *call: check_launch(source, call[9:])
+
+
+def check_launch(source: Any, arguments: tuple[Any, ...]) -> None:
+    """`layers.launch` picks compiled kernels by its own keys, so each must suit its arguments."""
+    for index, (name, value) in enumerate(zip(source.signature, arguments, strict=True)):
+        constant = source.constants.get((index,), value)
+        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+        aligned = ["tt.divisibility", 16] not in source.attrs.get((index,), []) or number % 16 == 0
+        if not aligned or (constant is not value and constant != value):
+            raise SystemExit(f"{source.name} was compiled for another {name}")
+
+
+def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -> None:
+    fused.warm_up(weight, **options)
+    records.warm_up(VOCAB, "cpu", speculative=True)
+    guidance.warm_up(VOCAB, "cpu")
+    table.warm_up(VOCAB, NODES)
+    remasking.warm_up(VOCAB, BLOCK, 7, "cpu", torch.float32)
+
+
+def score(weight: torch.Tensor, options: dict[str, Any]) -> None:
+    shapes = (1, 1), (16, 0), (33, 16), (256, 7), (257, 1), (320, 0), (699, 1024)
+    for (rows, k), extras in itertools.product(shapes, (False, True)):
+        ids = torch.zeros(rows + k + 1, dtype=torch.int64)[1:]  # not aligned
+        fused.fused_logprobs(
+            weight[:rows], weight, ids[:rows], k, torch.ones(rows + 1)[1:] if extras else 1.0,
+            candidate_ids=ids[:k], return_entropy=extras, **options,
+        )  # fmt: skip
+
+
+def decode(table: BudgetTable, requests: int, k: int) -> None:
+    def integers(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.zeros(torch.Size(shape).numel() + 1, dtype=dtype)[1:].view(shape)
+
+    logits, jobs = torch.empty(requests * NODES, VOCAB), integers(requests, 3)
+    kept = records.Accepted(
+        integers(requests, NODES, dtype=torch.int32), integers(requests, dtype=torch.int32)
+    )
+    scorer = records.StepScorer(torch.ones(requests), k, integers(requests, k))
+    tape = torch.empty(1, dtype=torch.int32)
+    for turn, dtype in enumerate([torch.int32, torch.int64]):
+        scorer(logits[:requests], integers(requests, dtype=dtype), None, tape, turn)
+    scorer(logits[:requests], integers(requests), None, tape, 2, greedy=True)
+    scorer(logits, integers(len(logits), dtype=torch.int32), kept, tape, 3)
+
+    guidance.mix_pairs(logits, integers(requests, 2), torch.ones(requests))
+
+    table.force(logits[:requests], integers(requests), jobs)
+    links = integers(requests, NODES)
+    table.force(logits, integers(len(logits)), jobs, DraftTree(links, links))
+    table.commit(jobs, *kept)
+
+    settings = remasking.Settings(remasking.STRATEGIES[1], 2, 0.9, 0.3, 0.7, k, 0.9, 0)
+    tokens = integers(requests, BLOCK)
+    step = remasking.Unmasker([settings] * requests, 7, "cpu")
+    step(torch.empty(tokens.numel(), VOCAB), tokens, tokens == 0, integers(requests), tokens)
+
+
+def take_gpu_paths(card: AbsentCard) -> None:
+    """Make the layers treat CPU tensors as that card's."""
+
+    def bind_accepted(requests: int, width: int, device: torch.device) -> Callable[..., Any]:
+        starts = torch.zeros(requests + 1, dtype=torch.int32)
+        indices = starts.new_zeros(requests * width)
+
+        def list_rows(lengths: torch.Tensor) -> torch.Tensor:
+            accepted._launch(starts, lengths, starts, indices, counts_kept=True)
+            return indices
+
+        return list_rows
+
+    sizes = SimpleNamespace(
+        multi_processor_count=128, shared_memory_per_block_optin=card.shared_bytes
+    )
+    with patch("torch.cuda.get_device_properties", return_value=sizes):
+        tiling = head._tiling(torch.device("cuda"))
+    triton.runtime.driver.set_active(card)
+    for module, name, value in (
+        (head, "_tiling", lambda _: tiling),
+        (fused, "has_kernels", lambda *_: True),
+        (fused, "_float32_matmul", lambda rows, weight: torch.empty(len(rows), len(weight))),
+        (records, "bind_accepted", bind_accepted),
+        (unmasker, "_backend", lambda _: launchers),
+    ):
+        patch.object(module, name, value).start()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("card", choices=CARDS)
+    parser.add_argument("--softcap", action="store_true", help="a head with a softcap and a bias")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    args = parser.parse_args()
+    take_gpu_paths(card := AbsentCard(*CARDS[args.card]))
+    weight = torch.empty(VOCAB, WIDTH, dtype=getattr(torch, args.dtype))
+    options = {"softcap": 30.0, "bias": weight.new_empty(VOCAB)} if args.softcap else {}
+    table = BudgetTable(64, "cpu")
+
+    warm_up(weight, options, table)
+    print(f"{args.card}, Triton {triton.__version__}")
+    header("Kernel", "Variants", "Most registers", "Most stack, bytes", "Most shared memory, KiB")
+    for name, variants in card.loaded.items():
+        row(name, len(variants), *map(max, zip(*variants, strict=True)))
+
+    card.loaded.clear()
+    score(weight, options)
+    for requests, k in (1, 1), (3, 0), (16, 16), (33, 200):
+        decode(table, requests, k)
+    if card.loaded:
+        raise SystemExit(f"\nThe warm-up left out variants of {', '.join(card.loaded)}")
+    print("\nNo kernel compiles after the warm-up.")
+
+
+if __name__ == "__main__":
+    main()
