@@ -54,22 +54,12 @@ class Rules:
             found &= ids[offset : offset + len(found)] == token
         if not found.any():
             return None
-        state = State(spent=0)
-        for token in ids[np.flatnonzero(found)[-1] + length :].tolist():
-            state = self._read(state, token)
-        return state
+        rest = ids[np.flatnonzero(found)[-1] + length :].tolist()
+        return self._read(State(spent=0), rest, forces=False)[0]
 
     def replay(self, state: State, tokens: Iterable[int]) -> tuple[State, int]:
         """The state after some output `tokens`, and how many forced closes began among them."""
-        forced = 0
-        for token in tokens:
-            if state.spent < self.budget:
-                state = self._read(state, token)
-                continue
-            forced += state.spent == self.budget
-            whole = state.at + 1 == len(self.close)
-            state = State() if whole else State(spent=self.budget + 1, at=state.at + 1)
-        return state, forced
+        return self._read(state, tokens, forces=True)
 
     def words(self, state: State) -> np.ndarray:
         """A slot of `BudgetTable`."""
@@ -79,17 +69,32 @@ class Rules:
             words[at : at + len(part)] = part
         return words
 
-    def _read(self, state: State, token: int) -> State:
+    def _read(self, state: State, tokens: Iterable[int], forces: bool) -> tuple[State, int]:
+        """This runs on the server's event loop, so a token in no marker costs it the least."""
+        (marks, begun, spent, at), budget, forced = state, self.budget, 0
+        for token in tokens:
+            if spent >= budget and forces:
+                forced += spent == budget
+                marks = begun = 0
+                spent, at = (CLOSED, 0) if at + 1 == len(self.close) else (budget + 1, at + 1)
+            elif token in self._in_markers or token in self._in_close:
+                marks, begun, spent, at = self._match(marks, begun, spent, token)
+            else:
+                marks = begun = at = 0
+                spent += CLOSED < spent < budget
+        return State(marks, begun, spent, at), forced
+
+    def _match(self, marks: int, begun: int, spent: int, token: int) -> State:
         """One token that was not forced."""
         heads, opens, ends = self._bits
-        marks = (state.marks << 1 | heads) & self._in_markers.get(token, 0)
-        if state.spent == CLOSED:
+        marks = (marks << 1 | heads) & self._in_markers.get(token, 0)
+        if spent == CLOSED:
             return State(spent=0) if marks & opens else State(marks)
-        begun = (state.begun << 1 | 1) & self._in_close.get(token, 0)
+        begun = (begun << 1 | 1) & self._in_close.get(token, 0)
         at = begun.bit_length()
         if marks & ends or at == len(self.close):
             return State()
-        return State(marks, begun, min(state.spent + 1, self.budget), at)
+        return State(marks, begun, min(spent + 1, self.budget), at)
 
     @cached_property
     def _markers(self) -> list[int]:
