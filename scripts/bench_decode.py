@@ -13,6 +13,7 @@ from engines import (
     VOCAB,
     Engine,
     Keep,
+    add_decoding_option,
     add_options,
     generate,
     random_qwen3,
@@ -144,6 +145,7 @@ def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rou
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
+    add_decoding_option(parser)
     args = parser.parse_args()
     targets = Targets()
     with ExitStack() as stack:
@@ -156,6 +158,7 @@ def main() -> None:
                 for stock in (True, False)
             ]
             for mode, options in {"plain": {}, "speculative": speculation(draft)}.items()
+            if mode in args.decoding
         }
         for pair in pairs.values():
             for engine in pair:

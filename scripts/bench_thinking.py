@@ -9,6 +9,7 @@ from benchmark import GPU, Targets, header, row
 from engines import (
     Engine,
     Keep,
+    add_decoding_option,
     add_options,
     generate,
     random_qwen3,
@@ -84,10 +85,12 @@ def measure(targets: Targets, mode: str, stock: Engine, ours: Engine, rounds: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
+    add_decoding_option(parser)
     args, targets = parser.parse_args(), Targets()
     header("Decoding", "Budget", "Tokens per second", "Share", "In whole runs", "Overshoot")
     with random_qwen3() as (model, draft):
-        for mode, extra in {"plain": {}, "speculative": speculation(draft)}.items():
+        for mode in args.decoding:
+            extra = speculation(draft) if mode == "speculative" else {}
             options = {"max_total_tokens": 32000} | extra | args.engine
             with (
                 Engine(model, stock=True, enable_custom_logit_processor=True, **options) as stock,

@@ -28,6 +28,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_decoding_option(parser: argparse.ArgumentParser) -> None:
+    modes = ["plain", "speculative"]
+    parser.add_argument("--decoding", nargs="+", choices=modes, default=modes)
+
+
 @contextmanager
 def random_qwen3(architecture: str = "Qwen3ForCausalLM") -> Iterator[tuple[str, str]]:
     """Folders of a random model of Qwen3-0.6B's shape, and of its first two layers as a draft.
