@@ -5,7 +5,6 @@ from a process that holds the large libraries, and forks its own processes in tu
 starts just as a user's does.
 """
 
-import functools
 import multiprocessing
 import os
 import runpy
@@ -13,6 +12,8 @@ import subprocess
 import sys
 from multiprocessing import forkserver
 from unittest import mock
+
+import psutil
 
 LIBRARIES = [
     "torch", "torch._dynamo", "torch._inductor.config", "torch.distributed.tensor", "torchvision",
@@ -40,7 +41,12 @@ class Process:
             self.pid, self.wait, self.is_alive = process.pid, process.join, process.is_alive
 
 
-@functools.cache
+def wait_for_killed_children():
+    """`Engine.shutdown` kills the fork server too, which passes for alive until its threads end."""
+    for child in psutil.Process().children():
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+
+
 def _forks():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(LIBRARIES)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from checkpoints import tiny_llama
 from harness import GPU, child_env, generation
+from launcher import wait_for_killed_children
 from scipy.special import log_softmax
 from scored import arrays_of, check_arrays, logits, random_ids
 
@@ -41,6 +42,7 @@ def engine(models):
         )
     yield engine
     engine.shutdown()
+    wait_for_killed_children()
 
 
 def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
