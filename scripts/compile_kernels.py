@@ -22,7 +22,7 @@ from benchmark import header, row
 from triton.backends.compiler import GPUTarget
 
 from sglang_ext.srt.layers import guidance, remasking
-from sglang_ext.srt.layers.logprobs import accepted, fused, head, records
+from sglang_ext.srt.layers.logprobs import fused, head, records
 from sglang_ext.srt.layers.remasking import launchers, unmasker
 from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
 
@@ -134,17 +134,6 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
 
 def take_gpu_paths(card: AbsentCard) -> None:
     """Make the layers treat CPU tensors as that card's."""
-
-    def bind_accepted(requests: int, width: int, device: torch.device) -> Callable[..., Any]:
-        starts = torch.zeros(requests + 1, dtype=torch.int32)
-        indices = starts.new_zeros(requests * width)
-
-        def list_rows(lengths: torch.Tensor) -> torch.Tensor:
-            accepted._launch(starts, lengths, starts, indices, counts_kept=True)
-            return indices
-
-        return list_rows
-
     sizes = SimpleNamespace(
         multi_processor_count=128, shared_memory_per_block_optin=card.shared_bytes
     )
@@ -152,10 +141,9 @@ def take_gpu_paths(card: AbsentCard) -> None:
         tiling = head._tiling(torch.device("cuda"))
     triton.runtime.driver.set_active(card)
     for module, name, value in (
+        (torch.Tensor, "is_cuda", True),
         (head, "_tiling", lambda _: tiling),
-        (fused, "has_kernels", lambda *_: True),
         (fused, "_float32_matmul", lambda rows, weight: torch.empty(len(rows), len(weight))),
-        (records, "bind_accepted", bind_accepted),
         (unmasker, "_backend", lambda _: launchers),
     ):
         patch.object(module, name, value).start()
