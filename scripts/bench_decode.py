@@ -15,9 +15,9 @@ from engines import (
     Keep,
     add_decoding_option,
     add_options,
+    decoding_options,
     generate,
     random_qwen3,
-    speculation,
     take_turns,
 )
 
@@ -150,16 +150,12 @@ def main() -> None:
     targets = Targets()
     with ExitStack() as stack:
         model, draft = stack.enter_context(random_qwen3())
-        pairs = {
-            mode: [
-                stack.enter_context(
-                    Engine(model, stock, max_total_tokens=32000, **options | args.engine)
-                )
-                for stock in (True, False)
+        pairs = {}
+        for mode in sorted(set(args.decoding)):
+            options = {"max_total_tokens": 32000} | decoding_options(mode, draft) | args.engine
+            pairs[mode] = [
+                stack.enter_context(Engine(model, stock, **options)) for stock in (True, False)
             ]
-            for mode, options in {"plain": {}, "speculative": speculation(draft)}.items()
-            if mode in args.decoding
-        }
         for pair in pairs.values():
             for engine in pair:
                 engine.run(partial(decode, form=None, new=8))

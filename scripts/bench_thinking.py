@@ -11,9 +11,9 @@ from engines import (
     Keep,
     add_decoding_option,
     add_options,
+    decoding_options,
     generate,
     random_qwen3,
-    speculation,
     take_turns,
 )
 
@@ -90,8 +90,7 @@ def main() -> None:
     header("Decoding", "Budget", "Tokens per second", "Share", "In whole runs", "Overshoot")
     with random_qwen3() as (model, draft):
         for mode in args.decoding:
-            extra = speculation(draft) if mode == "speculative" else {}
-            options = {"max_total_tokens": 32000} | extra | args.engine
+            options = {"max_total_tokens": 32000} | decoding_options(mode, draft) | args.engine
             with (
                 Engine(model, stock=True, enable_custom_logit_processor=True, **options) as stock,
                 Engine(model, stock=False, **options) as ours,

@@ -63,6 +63,11 @@ def random_qwen3(architecture: str = "Qwen3ForCausalLM") -> Iterator[tuple[str, 
         yield target, draft
 
 
+def decoding_options(mode: str, draft: str) -> dict[str, Any]:
+    """Engine options for a mode of `--decoding`."""
+    return speculation(draft) if mode == "speculative" else {}
+
+
 def speculation(draft: str) -> dict[str, Any]:
     """Engine options for a chain of three drafts."""
     return {
