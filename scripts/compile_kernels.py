@@ -135,7 +135,9 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
 def take_gpu_paths(card: AbsentCard) -> None:
     """Make the layers treat CPU tensors as that card's."""
     sizes = SimpleNamespace(
-        multi_processor_count=128, shared_memory_per_block_optin=card.shared_bytes
+        major=card.capability // 10,
+        multi_processor_count=128,
+        shared_memory_per_block_optin=card.shared_bytes,
     )
     with patch("torch.cuda.get_device_properties", return_value=sizes):
         tiling = head._tiling(torch.device("cuda"))

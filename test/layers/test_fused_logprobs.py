@@ -19,12 +19,18 @@ gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows
 
 
-@pytest.fixture(params=["torch", "sweep", "scan"])
+def sweep_as_before_hopper(monkeypatch):
+    monkeypatch.setattr(head, "_tiling", lambda _: (108 if GPU else 4, head._PLAIN_SWEEP))
+
+
+@pytest.fixture(params=["torch", "sweep", "plain sweep", "scan"])
 def backend(request, monkeypatch):
-    """PyTorch; the fused sweep; and the kernels' own choice, which for a few rows is the scan."""
+    """PyTorch; the fused sweeps; and the kernels' own choice, which for a few rows is the scan."""
     monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param != "torch")
-    if request.param == "sweep":
+    if "sweep" in request.param:
         monkeypatch.setattr(fused, "_FEW_ROWS", 0)
+    if request.param == "plain sweep":
+        sweep_as_before_hopper(monkeypatch)
 
 
 def inputs(rows, width, vocab, seed=0, levels=None, dtype=torch.float16):
@@ -240,7 +246,10 @@ def test_a_wanted_gradient_is_refused():
 @gpu_only
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("rows", "k"), [(1, 1), (200, 600), (300, 20), (2500, 128), (700, 1024)])
-def test_real_sizes(dtype, rows, k):
+@pytest.mark.parametrize("plain", [False, True])
+def test_real_sizes(dtype, rows, k, plain, monkeypatch):
+    if plain:
+        sweep_as_before_hopper(monkeypatch)
     hidden, weight, targets = inputs(rows, 1024, 151936, dtype=dtype)
     expected = reference(hidden, weight)
     nth = torch.arange(rows, device=DEVICE) % k

@@ -29,9 +29,11 @@ _BAND_BYTES = 16 << 20
 _HELPER_ROWS = 1024
 
 # Launch settings, tuned on an H200. `_NARROW_SWEEP` fits cards with less shared memory.
+# `_PLAIN_SWEEP` is for cards before Hopper, where a descriptor would compile to 2-byte loads.
 _AT = {"BLOCK": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
-_SWEEP = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4}
+_SWEEP = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4, "TMA": 1}
 _NARROW_SWEEP = _SWEEP | {"BLOCK_N": 128, "num_stages": 2}
+_PLAIN_SWEEP = _NARROW_SWEEP | {"TMA": 0, "num_stages": 3}
 _FINISH = {"BLOCK": 128, "num_warps": 1}
 _RECOMPUTE = {"BLOCK_M": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 _SHORT_SORT = {"BLOCK": 256, "TILE": 16, "num_warps": 1}
@@ -94,10 +96,12 @@ class HeadLogits:
         partials = self._empty(torch.float32, rows, 5, _SPLITS)
         # The maxima are dead once the groups are picked, so the finalists take their place.
         scratch = self._empty(torch.float32, rows, max(stride, picks * _GROUP)) if k else None
+        operands = (
+            TensorDescriptor.from_tensor(matrix, [height, block_k]) if tiling["TMA"] else matrix
+            for matrix, height in ((self.hidden, block_m), (weight, block_n))
+        )
         kernels.sweep_vocabulary[(row_blocks * splits,)](
-            TensorDescriptor.from_tensor(self.hidden, [block_m, block_k]),
-            TensorDescriptor.from_tensor(weight, [block_n, block_k]),
-            *self._activation(), self.factor, target_logits,
+            *operands, *self._activation(), self.factor, target_logits,
             partials, scratch, rows, len(weight), splits, stride,
             EXTRAS=wanted.entropy or wanted.ranks,
             **self._widths(), GROUP=_GROUP, SPLITS=_SPLITS,
@@ -157,10 +161,12 @@ def _dense(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def _tiling(device: torch.device) -> tuple[int, dict[str, int]]:
-    """The number of multiprocessors, and the largest tiling that their shared memory holds."""
+    """The number of multiprocessors, and the tiling that suits them."""
     if device.type != "cuda":  # Triton's interpreter
         return 4, _SWEEP
     card: Any = torch.cuda.get_device_properties(device)
+    if card.major < 9:
+        return card.multi_processor_count, _PLAIN_SWEEP
     roomy = card.shared_memory_per_block_optin >= 200 << 10
     return card.multi_processor_count, _SWEEP if roomy else _NARROW_SWEEP
 

@@ -113,10 +113,26 @@ def _first_zero(gaps: tl.tensor) -> tl.tensor:
     return (tl.min(keys, 1) % gaps.shape[1]).to(tl.int32)
 
 
+@triton.jit
+def _block(
+    matrix: tl.tensor,
+    height: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A block by plain loads. The last row stands in for those below it, which nothing keeps."""
+    row = tl.minimum(top + tl.arange(0, ROWS), height - 1).to(tl.int64)
+    column = left + tl.arange(0, COLUMNS)[None, :]
+    return tl.load(matrix + row[:, None] * WIDTH + column, column < WIDTH, 0.0)
+
+
 @triton.jit(do_not_specialize=["rows", "vocab", "splits", "maxima_stride"])
 def sweep_vocabulary(
-    hidden: tl.tensor_descriptor,
-    weight: tl.tensor_descriptor,
+    hidden: tl.tensor_descriptor | tl.tensor,
+    weight: tl.tensor_descriptor | tl.tensor,
     bias: tl.tensor | None,
     scale: tl.tensor,
     softcap: tl.tensor | None,
@@ -134,6 +150,7 @@ def sweep_vocabulary(
     GROUP: tl.constexpr,
     SPLITS: tl.constexpr,
     BAND: tl.constexpr,
+    TMA: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -143,7 +160,7 @@ def sweep_vocabulary(
     A program sweeps a block of rows over one split of the vocabulary, and leaves `partials`
     [N, 5, SPLITS] (see `merge_splits`) and the `maxima` of each GROUP columns. Programs that run
     together cover a BAND of row blocks, so both operands come from L2. EXTRAS adds the sums
-    for entropy and rank.
+    for entropy and rank. With TMA, the operands are descriptors, and else pointers.
     """
     band, within = tl.program_id(0) // (BAND * splits), tl.program_id(0) % (BAND * splits)
     band_height = tl.minimum(BAND, tl.cdiv(rows, BLOCK_M) - band * BAND)
@@ -173,8 +190,14 @@ def sweep_vocabulary(
             logits = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
             for step in range(tl.cdiv(TERMS * WIDTH, BLOCK_K)):
                 wrapped = step if TERMS == 1 else step % (WIDTH // BLOCK_K)
-                a = hidden.load([first_row, step * BLOCK_K])
-                b = weight.load([first, wrapped * BLOCK_K])
+                if TMA:
+                    a = hidden.load([first_row, step * BLOCK_K])
+                    b = weight.load([first, wrapped * BLOCK_K])
+                else:
+                    a = _block(
+                        hidden, rows, first_row, step * BLOCK_K, TERMS * WIDTH, BLOCK_M, BLOCK_K
+                    )
+                    b = _block(weight, vocab, first, wrapped * BLOCK_K, WIDTH, BLOCK_N, BLOCK_K)
                 logits = tl.dot(a, b.T, logits)
             logits = _activate(logits, first + columns, vocab, bias, scale, softcap)
             if ragged:
