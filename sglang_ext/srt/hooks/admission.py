@@ -89,6 +89,10 @@ def create_req(
     req = original(scheduler, recv_req, *args, **kwargs)
     req.ext = ext
     ext.refusal = ext.refusal or _take(runtime, req, recv_req)
+    output_is_ours = req.return_logprob and ext.logprobs and ext.logprobs.output
+    if output_is_ours and recv_req.logprob_start_len == -1:
+        # With no prompt to score, even the prefill is a plain one to SGLang.
+        req.return_logprob = recv_req.return_logprob = False
     return req
 
 
