@@ -14,6 +14,7 @@ DEVICE, VOCAB = "cuda" if GPU else "cpu", 4
 # Three tokens make markers overlap themselves and each other. The fourth is in none.
 markers = st.lists(st.integers(0, 2), min_size=1, max_size=3)
 tokens = st.integers(0, VOCAB - 1)
+alike = st.sampled_from([0, 1, 1 << 8, 1 << 16])
 rules = st.builds(
     Rules,
     st.integers(0, 5),
@@ -55,6 +56,14 @@ def test_the_host_agrees_with_the_history(rules, prompt, wishes):
     forced, expected_closes = expected(rules, prompt, output)
     assert (rules.close[state.at] if state.spent >= rules.budget else None) == forced[-1]
     assert closes == expected_closes
+
+
+@settings(max_examples=200)
+@given(st.lists(alike, min_size=1, max_size=2), st.lists(alike, max_size=8))
+def test_a_start_is_found_by_its_ids_and_not_their_bytes(start, prompt):
+    stops = [n for n in range(len(prompt) + 1) if prompt[:n][-len(start) :] == start]
+    state = Rules(99, start, [[7]], [7]).after_prompt(prompt)
+    assert (state and state.spent) == (len(prompt) - stops[-1] if stops else None)
 
 
 @given(st.data(), st.sampled_from([1, 3, 6]))

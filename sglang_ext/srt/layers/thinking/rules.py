@@ -4,10 +4,11 @@ Markers are matched by shift-and: they lie end to end, and bit i says that the l
 one of them up to its token i. That needs no history, and handles markers that overlap themselves.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -28,33 +29,39 @@ class State(NamedTuple):
     at: int = 0  # tokens of the close that are there already
 
 
+class _Automaton(NamedTuple):
+    """What follows from the markers and the close alone. Most requests share one."""
+
+    heads: int  # a bit for each marker's first token
+    opens: int  # for the start's last
+    ends: int  # for each end's last
+    in_markers: dict[int, int]
+    in_close: dict[int, int]
+    words: np.ndarray  # a slot, less its state and budget
+
+
 @dataclass(frozen=True)
 class Rules:
     budget: int
     start: Sequence[int]  # empty if no block may open
     ends: Sequence[Sequence[int]]  # the end marker, and the exits
     close: Sequence[int]
+    _automaton: _Automaton = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if (total := len(self._markers)) > MAX_MARKER_TOKENS:
-            raise ValueError(
-                f"thinking_start, thinking_end and thinking_exits have {total} tokens together, "
-                f"and the limit is {MAX_MARKER_TOKENS}"
-            )
-        if len(self.close) > MAX_CLOSE_TOKENS:
-            raise ValueError(
-                f"thinking_close has {len(self.close)} tokens, and the limit is {MAX_CLOSE_TOKENS}"
-            )
+        automaton = _build(tuple(self.close), tuple(self.start), *map(tuple, self.ends))
+        object.__setattr__(self, "_automaton", automaton)
 
     def after_prompt(self, prompt: Sequence[int]) -> State | None:
         """The state that the prompt's last start marker leads to, or None if it has none."""
-        ids, length = np.asarray(prompt, np.int64), len(self.start)
-        found = np.ones(max(0, len(ids) - length + 1), bool)
-        for offset, token in enumerate(self.start):
-            found &= ids[offset : offset + len(found)] == token
-        if not found.any():
+        ids = array("q", prompt)
+        text, marker = ids.tobytes(), array("q", self.start).tobytes()
+        found = text.rfind(marker)
+        while found > 0 and found % ids.itemsize:  # bytes that straddle tokens
+            found = text.rfind(marker, 0, found + len(marker) - 1)
+        if found < 0:
             return None
-        rest = ids[np.flatnonzero(found)[-1] + length :].tolist()
+        rest = ids[(found + len(marker)) // ids.itemsize :]
         return self._read(State(spent=0), rest, forces=False)[0]
 
     def replay(self, state: State, tokens: Iterable[int]) -> tuple[State, int]:
@@ -63,21 +70,20 @@ class Rules:
 
     def words(self, state: State) -> np.ndarray:
         """A slot of `BudgetTable`."""
-        words = np.full(WORDS, -1, np.int64)
-        numbers = (*state, self.budget, *self._bits, len(self.close))
-        for at, part in (0, numbers), (MARKERS_AT, self._markers), (CLOSE_AT, self.close):
-            words[at : at + len(part)] = part
+        words = self._automaton.words.copy()
+        words[: RULES_AT + 1] = *state, self.budget
         return words
 
     def _read(self, state: State, tokens: Iterable[int], forces: bool) -> tuple[State, int]:
         """This runs on the server's event loop, so a token in no marker costs it the least."""
         (marks, begun, spent, at), budget, forced = state, self.budget, 0
+        in_markers, in_close = self._automaton.in_markers, self._automaton.in_close
         for token in tokens:
             if spent >= budget and forces:
                 forced += spent == budget
                 marks = begun = 0
                 spent, at = (CLOSED, 0) if at + 1 == len(self.close) else (budget + 1, at + 1)
-            elif token in self._in_markers or token in self._in_close:
+            elif token in in_markers or token in in_close:
                 marks, begun, spent, at = self._match(marks, begun, spent, token)
             else:
                 marks = begun = at = 0
@@ -86,34 +92,15 @@ class Rules:
 
     def _match(self, marks: int, begun: int, spent: int, token: int) -> State:
         """One token that was not forced."""
-        heads, opens, ends = self._bits
-        marks = (marks << 1 | heads) & self._in_markers.get(token, 0)
+        heads, opens, ends, in_markers, in_close, _ = self._automaton
+        marks = (marks << 1 | heads) & in_markers.get(token, 0)
         if spent == CLOSED:
             return State(spent=0) if marks & opens else State(marks)
-        begun = (begun << 1 | 1) & self._in_close.get(token, 0)
+        begun = (begun << 1 | 1) & in_close.get(token, 0)
         at = begun.bit_length()
         if marks & ends or at == len(self.close):
             return State()
         return State(marks, begun, min(spent + 1, self.budget), at)
-
-    @cached_property
-    def _markers(self) -> list[int]:
-        return list(chain(self.start, *self.ends))
-
-    @cached_property
-    def _bits(self) -> tuple[int, int, int]:
-        """The markers' first tokens, the start's last, and the ends' last."""
-        bounds = list(accumulate(map(len, [self.start, *self.ends]), initial=0))
-        heads = sum(1 << bound for bound in set(bounds[:-1]))
-        return heads, 1 << bounds[1] >> 1, sum(1 << bound >> 1 for bound in bounds[2:])
-
-    @cached_property
-    def _in_markers(self) -> dict[int, int]:
-        return _places(self._markers)
-
-    @cached_property
-    def _in_close(self) -> dict[int, int]:
-        return _places(self.close[:MAX_MARKER_TOKENS])
 
 
 class Thought(NamedTuple):
@@ -121,6 +108,28 @@ class Thought(NamedTuple):
 
     rules: Rules
     state: State
+
+
+@lru_cache(maxsize=64)
+def _build(close: tuple[int, ...], *markers: tuple[int, ...]) -> _Automaton:
+    """The start marker comes first."""
+    tokens = list(chain(*markers))
+    if len(tokens) > MAX_MARKER_TOKENS:
+        raise ValueError(
+            f"thinking_start, thinking_end and thinking_exits have {len(tokens)} tokens together, "
+            f"and the limit is {MAX_MARKER_TOKENS}"
+        )
+    if len(close) > MAX_CLOSE_TOKENS:
+        raise ValueError(
+            f"thinking_close has {len(close)} tokens, and the limit is {MAX_CLOSE_TOKENS}"
+        )
+    bounds = list(accumulate(map(len, markers), initial=0))
+    heads = sum(1 << bound for bound in set(bounds[:-1]))
+    bits = heads, 1 << bounds[1] >> 1, sum(1 << bound >> 1 for bound in bounds[2:])
+    words = np.full(WORDS, -1, np.int64)
+    for at, part in (RULES_AT + 1, (*bits, len(close))), (MARKERS_AT, tokens), (CLOSE_AT, close):
+        words[at : at + len(part)] = part
+    return _Automaton(*bits, _places(tokens), _places(close[:MAX_MARKER_TOKENS]), words)
 
 
 def _places(tokens: Sequence[int]) -> dict[int, int]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import orjson
@@ -91,16 +91,20 @@ class _Markers:
         end = params.thinking_end or self.parser_end()
         start_ids = self._ids(start or self._single("<think>", "thinking_start"), "thinking_start")
         end_ids = self._ids(end or self._single("</think>", "thinking_end"), "thinking_end")
-        close = self._ids(params.thinking_close or end_ids, "thinking_close")
-        if _find(close, end_ids) < 0 and not (
-            self.tokenizer and self.tokenizer.decode(end_ids) in self.tokenizer.decode(close)
-        ):
-            raise ValueError("thinking_close must contain the end marker")
+        close = self._close(params.thinking_close, end_ids) if params.thinking_close else end_ids
         exits = params.thinking_exits
         if exits is None:
             exits = [tool] if (tool := getattr(self.detector, "tool_start_token", None)) else []
         ends = [end_ids, *(self._ids(marker, "thinking_exits") for marker in exits)]
         return Rules(min(params.thinking_token_budget, 2**31), start_ids, ends, close)
+
+    def _close(self, marker: str | list[int], end: list[int]) -> list[int]:
+        close = self._ids(marker, "thinking_close")
+        if _find(close, end) < 0 and not (
+            self.tokenizer and self.tokenizer.decode(end) in self.tokenizer.decode(close)
+        ):
+            raise ValueError("thinking_close must contain the end marker")
+        return close
 
     def _single(self, text: str, name: str) -> list[int]:
         ids = self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else []
@@ -115,11 +119,12 @@ class _Markers:
         if isinstance(marker, str):
             if self.tokenizer is None:
                 raise ValueError(f"{name}: this server has no tokenizer: send token ids")
-            marker = self.tokenizer.encode(marker, add_special_tokens=False)
+            marker = list(self.tokenizer.encode(marker, add_special_tokens=False))
         if not marker:
             raise ValueError(f"{name}: has no tokens")
-        check_ids(np.array(marker, np.int64), self.vocab_size, name)
-        return cast(list[int], marker)
+        if max(marker) >= self.vocab_size:
+            check_ids(np.array(marker), self.vocab_size, name)
+        return marker
 
 
 @cache
