@@ -15,11 +15,13 @@ from engines import (
     Keep,
     add_decoding_option,
     add_options,
+    compare_sampled,
     decoding_options,
     generate,
     random_qwen3,
     take_turns,
 )
+from stopwatch import Times
 
 from sglang_ext.srt.layers.logprobs import record_layout
 from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
@@ -90,8 +92,11 @@ def step_alone(targets: Targets, k: int, temperature: float) -> None:
     )
 
 
-def decode(engine: Any, form: str | None, k: int = 0, new: int = NEW_TOKENS) -> Any:
-    sampling: dict[str, Any] = {"max_new_tokens": new, "temperature": 0, "ignore_eos": True}
+def decode(
+    engine: Any, form: str | None, k: int = 0, new: int = NEW_TOKENS, temperature: float = 0
+) -> Any:
+    sampling: dict[str, Any] = {"max_new_tokens": new, "ignore_eos": True}
+    sampling["temperature"] = temperature
     if form == "arrays":
         sampling["custom_params"] = {"logprob_arrays": True}
     return generate(
@@ -123,10 +128,15 @@ def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rou
         assert same.mean() > 0.5
         np.testing.assert_allclose(found[same], expected[same], atol=0.15)
 
-    plain = partial(decode, form=None)
-    mine: dict[Any, Any] = {None: (ours, plain)}
+    def report(server: str, form: str, k: object, free: Times, times: Times) -> None:
+        speed = len(PROMPTS) * NEW_TOKENS / times.undisturbed * 1e3
+        row(mode, float(pace), server, form, k, speed, free.over(times), free.spread_over(times))
+
+    plain, none = partial(decode, form=None), ("none", "")
+    mine: dict[Any, Any] = {none: (ours, plain)}
     mine |= {key: (ours, partial(decode, form=key[0], k=key[1])) for key in LIMITS}
-    theirs: dict[Any, Any] = {None: (stock, plain)}
+    mine["none, again", ""] = ours, plain  # its share shows the noise
+    theirs: dict[Any, Any] = {none: (stock, plain)}
     theirs |= {
         key: (stock, partial(decode, form=key[0], k=key[1]))
         for key in [("lists", 0), ("lists", 20), ("flat", 20)]
@@ -134,12 +144,13 @@ def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rou
     stock.run(plain), ours.run(plain)
     for name, variants, turns in ("ours", mine, rounds), ("stock", theirs, max(1, rounds // 7)):
         ms = take_turns(variants, turns)
-        for key, times in ms.items():
-            speed = len(PROMPTS) * NEW_TOKENS / times.undisturbed * 1e3
-            share, spread = ms[None].over(times), ms[None].spread_over(times)
-            row(mode, float(pace), name, *key or ("none", ""), speed, share, spread)
-            if name == "ours" and key:
-                targets.at_least(f"{mode}, {key}", share, LIMITS[key])
+        for (form, k), times in ms.items():
+            report(name, form, k, ms[none], times)
+            if name == "ours" and (form, k) in LIMITS:
+                targets.at_least(f"{mode}, {form}, k={k}", ms[none].over(times), LIMITS[form, k])
+    if mode == "plain":
+        arrays = partial(decode, form="arrays")
+        report("ours", "arrays, sampled", 0, *compare_sampled(ours, plain, arrays, rounds))
 
 
 def main() -> None:

@@ -11,11 +11,13 @@ from engines import (
     Keep,
     add_decoding_option,
     add_options,
+    compare_sampled,
     decoding_options,
     generate,
     random_qwen3,
     take_turns,
 )
+from stopwatch import Times
 
 # Qwen3's markers, which SGLang's processor has built in.
 START, END = 151667, 151668
@@ -26,10 +28,10 @@ PROMPTS = [
 BUDGETS = np.linspace(0, NEW_TOKENS * 3 // 4, len(PROMPTS)).astype(int)
 
 
-def decode(engine: Any, form: str | None) -> list[dict[str, Any]]:
+def decode(engine: Any, form: str | None, temperature: float = 0) -> list[dict[str, Any]]:
     from sglang.srt.sampling.custom_logit_processor import Qwen3ThinkingBudgetLogitProcessor
 
-    sampling = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+    sampling = {"max_new_tokens": NEW_TOKENS, "temperature": temperature, "ignore_eos": True}
     if form is None:
         return generate(engine, input_ids=PROMPTS, sampling_params=sampling)
     if form == "ours":
@@ -71,15 +73,22 @@ def measure(targets: Targets, mode: str, stock: Engine, ours: Engine, rounds: in
             f"{mode}: thoughts equal to {name}", (found == other)[thinking].mean(), 0.8
         )
 
-    for engine, form, outputs, turns in (
-        (ours, "ours", found, rounds),
-        (stock, "processor", theirs, max(1, rounds // 7)),
-    ):
-        ms = take_turns({key: (engine, partial(decode, form=key)) for key in (None, form)}, turns)
-        speed, share = outputs.size / ms[form].undisturbed * 1e3, ms[None].over(ms[form])
-        row(mode, form, speed, share, ms[None].spread_over(ms[form]), overshoot(outputs))
-        if engine is ours:
-            targets.at_least(f"{mode}: budgeted / unbudgeted", share, 0.98)
+    def report(name: str, unbudgeted: Times, times: Times, late: str = "") -> None:
+        speed = found.size / times.undisturbed * 1e3
+        row(mode, name, speed, unbudgeted.over(times), unbudgeted.spread_over(times), late)
+
+    plain, budgeted = partial(decode, form=None), partial(decode, form="ours")
+    jobs = {"none": plain, "ours": budgeted, "again": plain}
+    ms = take_turns({name: (ours, job) for name, job in jobs.items()}, rounds)
+    report("ours", ms["none"], ms["ours"], overshoot(found))
+    report("none, again", ms["none"], ms["again"])  # its share shows the noise
+    targets.at_least(f"{mode}: budgeted / unbudgeted", ms["none"].over(ms["ours"]), 0.98)
+    if mode == "plain":
+        report("ours, sampled", *compare_sampled(ours, plain, budgeted, rounds))
+
+    jobs = {"none": plain, "processor": partial(decode, form="processor")}
+    ms = take_turns({name: (stock, job) for name, job in jobs.items()}, max(1, rounds // 7))
+    report("processor", ms["none"], ms["processor"], overshoot(theirs))
 
 
 def main() -> None:

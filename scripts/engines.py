@@ -148,6 +148,16 @@ class Engine:
         self.process.join()
 
 
+def compare_sampled(
+    engine: Engine, free: Callable[..., Any], paid: Callable[..., Any], rounds: int
+) -> tuple[Times, Times]:
+    """Two jobs at temperature 0.7. Under speculation, no two such runs launch the same batches."""
+    variants = {job: (engine, partial(job, temperature=0.7)) for job in (free, paid)}
+    engine.run(variants[paid][1])
+    ms = take_turns(variants, rounds)
+    return ms[free], ms[paid]
+
+
 def take_turns(
     variants: Mapping[Name, tuple[Engine, Callable[[Any], Any]]], rounds: int
 ) -> dict[Name, Times]:
