@@ -122,6 +122,7 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
     guidance.mix_pairs(logits, integers(requests, 2), torch.ones(requests))
 
     table.force(logits[:requests], integers(requests), jobs)
+    table.choose_greedily(logits[:requests], integers(requests), jobs)
     links = integers(requests, NODES)
     table.force(logits, integers(len(logits)), jobs, DraftTree(links, links))
     table.commit(jobs, *kept)

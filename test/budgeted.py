@@ -59,7 +59,8 @@ def check_budgeted(model, request, reply, rows=None, **ids):
     own = rows[np.arange(len(output)), output]
     if not request.get("sampling", {}).get("temperature"):
         assert (own >= rows.max(1) - (TOLERANCE if GPU else 0))[free].all()
-        close(arrays_of(reply, "output")["logprobs"], np.where(free, own, 0))
+        if request.get("return_logprob", True):
+            close(arrays_of(reply, "output")["logprobs"], np.where(free, own, 0))
     return closes
 
 
@@ -98,6 +99,13 @@ def check_budgets_by_ids(server, model):
     requests = [budgeted([*range(20, 20 + 5 * n), 7, 8], n, 10, **keys) for n in range(6)]
     for request, reply in zip(requests, server.together(requests), strict=True):
         assert check_budgeted(model, request, reply, exits=[]) == 1
+    # Without logprobs, a greedy batch takes another path. The last request has no budget.
+    bare = [request | {"return_logprob": False} for request in requests]
+    *replies, free = server.together([*bare, bare[0] | {"custom": None}])
+    for request, reply in zip(bare, replies, strict=True):
+        assert check_budgeted(model, request, reply, exits=[]) == 1
+    rows = reference(model, bare[0]["input_ids"], free["output_ids"])
+    assert (rows[np.arange(10), free["output_ids"]] >= rows.max(1) - TOLERANCE).all()
 
 
 def check_budget_with_a_grammar(server):

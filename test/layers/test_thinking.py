@@ -119,6 +119,34 @@ def test_the_device_agrees_with_the_history(backend, data, nodes):
             table.commit(jobs, tensor(accepted).int(), tensor(lengths).int())
 
 
+@given(st.data(), rules, st.lists(tokens, max_size=6))
+def test_a_greedy_choice_agrees_with_the_history(backend, data, own, prompt):
+    """The middle row of three has a budget, and its logits favour a drawn token."""
+    table, output = BudgetTable(2, DEVICE), []
+    table.words[1] = torch.tensor(own.words(first_state(own, prompt)))
+    for _ in range(8):
+        wishes = [data.draw(tokens) for _ in range(3)]
+        fed = torch.tensor([0, *(output[-1:] or [0]), 0], device=DEVICE)
+        jobs = torch.tensor([[1, 1, 1 if output else -1]], device=DEVICE)
+        chosen = table.choose_greedily(torch.eye(VOCAB, device=DEVICE)[wishes], fed, jobs)
+        due = expected(own, prompt, output)[0][-1]
+        output.append(wishes[1] if due is None else due)
+        assert chosen.tolist() == [wishes[0], output[-1], wishes[2]]
+
+
+def test_a_greedy_choice_is_pytorchs_argmax(backend):
+    rows, vocab = (700, 151936) if GPU else (6, 33001)
+    logits = torch.randn(rows, vocab + 7, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    logits[:, vocab:], logits[0], logits[1, vocab - 1] = 99, -torch.inf, 9
+    logits[2, [16390, 16400, 32774]], logits[3, 20000] = 9, torch.nan
+    logits, table = logits[:, :vocab], BudgetTable(rows, DEVICE)
+    table.words[:] = torch.tensor(Rules(5, [0], [[1]], [1]).words(State(spent=0)))
+    table.words[-1] = torch.tensor(Rules(0, [0], [[1]], [1]).words(State(spent=0)))
+    jobs = torch.tensor([[row, row, -1] for row in range(2, rows)], device=DEVICE)
+    best = logits.argmax(1).tolist()
+    assert table.choose_greedily(logits, jobs[0], jobs).tolist() == [*best[:-1], 1]
+
+
 def test_markers_and_a_close_at_their_limits(backend):
     start, end, close = [0] * 31, [1] * 31, [2] * 255 + [3]
     own, table = Rules(2, start, [end], close), BudgetTable(1, DEVICE)

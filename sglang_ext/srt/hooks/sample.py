@@ -52,30 +52,35 @@ def sample(
     plan = Plan.of(step, logits.device)
     if step is None or (plan is None and step.forcing is None):
         return choose(return_logprob)
-    if sampling_info.has_custom_logit_processor or plan is not None:
+    # Until its prefill is over, a request with a scored prompt seems to want SGLang's logprobs.
+    theirs = return_logprob and (plan is None or plan.leaves_some or not step.is_prefill)
+    only_argmax = not theirs and _is_plain_argmax(step, logits, sampling_info)
+    if sampling_info.has_custom_logit_processor or only_argmax or plan is not None:
         # Budgets and logprobs follow custom processors, and SGLang's repair of NaN.
         logits = sampler._preprocess_logits(logits, sampling_info)
     if sampling_info.has_custom_logit_processor:
         sampling_info = copy.copy(sampling_info)
         sampling_info.has_custom_logit_processor = False
     if step.forcing is not None:
+        if only_argmax and plan is None:
+            return step.forcing.choose_greedily(logits, step.input_ids)
         step.forcing.force(logits, step.input_ids)
     if plan is None or step.deterministic:
         return choose(return_logprob or plan is not None)  # `exact_logprobs` takes SGLang's own
+    if only_argmax:
+        return plan.choose_greedily(step, logits)
 
-    # Until their prefill is over, our requests still look to SGLang as if they wanted its logprobs.
-    theirs = return_logprob and (plan.leaves_some or not step.is_prefill)
     if not sampling_info.is_all_greedy:  # sampling overwrites its logits
         logits_output.next_token_logits = logits.clone()
-    elif not theirs and _is_plain_argmax(step, logits, sampling_info):
-        return plan.choose_greedily(step, logits)
     tokens = choose(theirs)
     plan.record(step, logits, tokens)
     return tokens
 
 
 def _is_plain_argmax(step: Step, logits: Tensor, sampling_info: Any) -> bool:
-    """Whether SGLang's greedy sampler would do nothing else, on rows that are all requests'."""
+    """Whether SGLang's sampler would take an argmax and no more, on rows that are all requests'."""
+    if not sampling_info.is_all_greedy or step.deterministic:
+        return False
     synced = SYNC_TOKEN_IDS_ACROSS_TP or sampling_info.grammars
     masks = sampling_info.sampling_mask_batch_indices
     return not synced and masks is None and logits.shape[0] == len(step.reqs)

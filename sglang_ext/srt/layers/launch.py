@@ -8,16 +8,16 @@ from torch import Tensor
 _launchers: dict[tuple[int, Hashable], Callable[[int, tuple[Any, ...]], None]] = {}
 
 
-def launch(kernel: Any, variant: Hashable, programs: int, *arguments: Any) -> None:
-    """`kernel[(programs,)](*arguments)`, without Triton's look at every argument.
+def launch(kernel: Any, variant: Hashable, programs: int, *arguments: Any, **options: int) -> None:
+    """`kernel[(programs,)](*arguments, **options)`, without Triton's look at every argument.
 
     That look takes longer than these kernels do. In its place, `variant` must tell apart all that
     Triton specialises on: the device, types, constants, Nones and alignments.
     """
     if (launcher := _launchers.get((id(kernel), variant))) is not None:
         launcher(programs, arguments)
-    elif (compiled := kernel[(programs,)](*arguments)) is not None:  # the interpreter gives None
-        _launchers[id(kernel), variant] = _launcher(compiled)
+    elif (compiled := kernel[(programs,)](*arguments, **options)) is not None:
+        _launchers[id(kernel), variant] = _launcher(compiled)  # the interpreter gives None
 
 
 class Bound:

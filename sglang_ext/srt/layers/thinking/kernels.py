@@ -8,7 +8,7 @@ from sglang_ext.srt.layers.thinking import rules
 _WORDS, _RULES = tl.constexpr(rules.WORDS), tl.constexpr(rules.RULES_AT)
 _MARKERS, _CLOSE = tl.constexpr(rules.MARKERS_AT), tl.constexpr(rules.CLOSE_AT)
 _BITS, _CLOSED = tl.constexpr(rules.MAX_MARKER_TOKENS), tl.constexpr(rules.CLOSED)
-_FILL = tl.constexpr(4096)
+_FILL, _SCAN = tl.constexpr(4096), tl.constexpr(16384)
 
 
 @triton.jit
@@ -54,25 +54,19 @@ def _inherit(
     return tl.sum(tl.where(child, after[None, :], tl.where(sibling, before[None, :], 0)), 1)
 
 
-@triton.jit(
-    do_not_specialize=["nodes"],
-    do_not_specialize_on_alignment=["tokens", "jobs", "first_child", "next_sibling", "reached"],
-)
-def force_closes(
-    logits: tl.tensor,
+@triton.jit
+def _advance(
+    job: tl.tensor,
     tokens: tl.tensor,
     jobs: tl.tensor,
     first_child: tl.tensor | None,
     next_sibling: tl.tensor | None,
     words: tl.tensor,
-    reached: tl.tensor,
+    reached: tl.tensor | None,
     nodes: tl.tensor,
-    stride: tl.tensor,
-    VOCAB: tl.constexpr,
     NODES: tl.constexpr,
-) -> None:
-    """Derive each node's state, and overwrite the rows that are forced, and no others."""
-    job = tl.program_id(0)
+) -> tl.tensor:
+    """Derive and store each node's state. Returns the token that each must take, or -1."""
     row, first = tl.load(jobs + 3 * job), tl.load(jobs + 3 * job + 2)
     slot = words + tl.load(jobs + 3 * job + 1) * _WORDS
     node = tl.arange(0, NODES)
@@ -110,7 +104,30 @@ def force_closes(
     tl.store(out + 1, begun, used)
     tl.store(out + 2, spent, used)
     tl.store(out + 3, at, used)
+    return forced
 
+
+@triton.jit(
+    do_not_specialize=["nodes"],
+    do_not_specialize_on_alignment=["tokens", "jobs", "first_child", "next_sibling", "reached"],
+)
+def force_closes(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    jobs: tl.tensor,
+    first_child: tl.tensor | None,
+    next_sibling: tl.tensor | None,
+    words: tl.tensor,
+    reached: tl.tensor,
+    nodes: tl.tensor,
+    stride: tl.tensor,
+    VOCAB: tl.constexpr,
+    NODES: tl.constexpr,
+) -> None:
+    """Overwrite the rows that are forced, and no others."""
+    job, node = tl.program_id(0), tl.arange(0, NODES)
+    row = tl.load(jobs + 3 * job)
+    forced = _advance(job, tokens, jobs, first_child, next_sibling, words, reached, nodes, NODES)
     for index in range(nodes):
         only = tl.sum(tl.where(node == index, forced, 0))
         if only >= 0:
@@ -118,6 +135,43 @@ def force_closes(
             for start in range(0, VOCAB, _FILL):
                 ids = start + tl.arange(0, _FILL)
                 tl.store(cells + ids, tl.where(ids == only, 0.0, -float("inf")), ids < VOCAB)
+
+
+@triton.jit
+def _argmax(row: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """As PyTorch's: the first of equals, and NaN counts as the largest."""
+    lane = tl.arange(0, _SCAN)
+    peaks, starts = tl.full([_SCAN], -float("inf"), tl.float32), tl.zeros([_SCAN], tl.int32)
+    for start in range(0, VOCAB, _SCAN):
+        logits = tl.load(row + start + lane, start + lane < VOCAB, -float("inf")).to(tl.float32)
+        logits = tl.where(logits == logits, logits, float("inf"))
+        starts, peaks = tl.where(logits > peaks, start, starts), tl.maximum(logits, peaks)
+    return tl.min(tl.where(peaks == tl.max(peaks), starts + lane, VOCAB))
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens", "jobs"])
+def choose_tokens(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    jobs: tl.tensor,
+    words: tl.tensor,
+    chosen: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> None:
+    """A plain greedy step: each row's forced token, or else its argmax. There are `count` jobs."""
+    row, job = tl.program_id(0), tl.full([], -1, tl.int32)
+    for start in range(0, count, 512):
+        index = start + tl.arange(0, 512)
+        is_own = tl.load(jobs + 3 * index, index < count, -1) == row
+        job = tl.maximum(job, tl.max(tl.where(is_own, index, -1)))
+    token = tl.full([], -1, tl.int64)
+    if job >= 0:
+        token = tl.max(_advance(job, tokens, jobs, None, None, words, None, 1, 1))
+    if token < 0:
+        token = _argmax(logits + row.to(tl.int64) * stride, VOCAB).to(tl.int64)
+    tl.store(chosen + row, token)
 
 
 @triton.jit(

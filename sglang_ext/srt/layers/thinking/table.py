@@ -55,6 +55,22 @@ class BudgetTable:
             self._reached, nodes, stride, vocab, padded,
         )  # fmt: skip
 
+    def choose_greedily(self, logits: Tensor, tokens: Tensor, jobs: Tensor) -> Tensor:
+        """Every row's argmax after a plain `force`, in one launch. `logits` may stay as it is."""
+        if not fused.has_kernels(logits):
+            self.force(logits, tokens, jobs)
+            return logits.argmax(1)
+        from sglang_ext.srt.layers.thinking.kernels import choose_tokens
+
+        (rows, vocab), stride = logits.shape, logits.stride(0)
+        form = logits.device, logits.dtype, vocab, stride, logits.data_ptr() % 16, tokens.dtype
+        chosen = jobs.new_empty(rows)
+        launch(
+            choose_tokens, form, rows, logits, tokens.contiguous(), jobs, self.words, chosen,
+            jobs.shape[0], stride, vocab, num_warps=16,
+        )  # fmt: skip
+        return chosen
+
     def commit(self, jobs: Tensor, accept_index: Tensor, lengths: Tensor) -> None:
         """Move each slot to its last accepted node, `accept_index[row, lengths[row] - 1]`."""
         count, nodes, _ = self._reached.shape
@@ -77,6 +93,7 @@ class BudgetTable:
         tokens, jobs = self.words.new_zeros(nodes or 1), self.words.new_zeros(1, 3)
         self.words[0, RULES_AT].fill_(2**31)
         self.force(logits, tokens, jobs)
+        self.choose_greedily(logits, tokens, jobs)
         if nodes:
             links = tokens[None] - 1
             self.force(logits, tokens, jobs, DraftTree(links, links))

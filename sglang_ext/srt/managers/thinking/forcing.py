@@ -36,9 +36,13 @@ class Forcing:
 
     def force(self, logits: Tensor, input_ids: Tensor) -> None:
         if self.fresh:
-            words = to_device(np.stack(list(self.fresh.values())), logits.device)
-            self.table.words[to_device(np.array(list(self.fresh)), logits.device)] = words
+            self._fill_slots()
         self.table.force(logits, input_ids, self._jobs)
+
+    def choose_greedily(self, logits: Tensor, input_ids: Tensor) -> Tensor:
+        if self.fresh:
+            self._fill_slots()
+        return self.table.choose_greedily(logits, input_ids, self._jobs)
 
     def force_drafts(self, logits: Tensor, drafts: Any) -> None:
         """`drafts` is SGLang's input of a verification."""
@@ -51,6 +55,11 @@ class Forcing:
 
     def commit(self, nodes: int, accept_index: Tensor, lengths: Tensor) -> None:
         self.table.commit(self._tree_jobs[nodes], accept_index, lengths)
+
+    def _fill_slots(self) -> None:
+        words = self.table.words
+        fresh = to_device(np.stack(list(self.fresh.values())), words.device)
+        words[to_device(np.array(list(self.fresh)), words.device)] = fresh
 
     @cached_property
     def _jobs(self) -> Tensor:
