@@ -89,10 +89,6 @@ def create_req(
     req = original(scheduler, recv_req, *args, **kwargs)
     req.ext = ext
     ext.refusal = ext.refusal or _take(runtime, req, recv_req)
-    output_is_ours = req.return_logprob and ext.logprobs and ext.logprobs.output
-    if output_is_ours and recv_req.logprob_start_len == -1:
-        # With no prompt to score, even the prefill is a plain one to SGLang.
-        req.return_logprob = recv_req.return_logprob = False
     return req
 
 
@@ -113,7 +109,7 @@ def _take(runtime: Runtime, req: Req, recv_req: TokenizedGenerateReqInput) -> st
     if options.last_token is not None:
         req.ext.shared = recv_req.logprob_start_len
     if options.understood and req.return_logprob and not validation.unserved_option(recv_req):
-        return output_logprobs.take_over(req, abilities)
+        return output_logprobs.take_over(req, abilities, recv_req)
     return None
 
 

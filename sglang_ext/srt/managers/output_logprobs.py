@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.schedule_batch import Req
 from torch import Tensor
 
@@ -23,7 +24,9 @@ from sglang_ext.srt.managers.tape import OutputRecords, Tape
 _output_ids = attrgetter("output_ids")
 
 
-def take_over(req: Req, abilities: Abilities) -> str | None:
+def take_over(
+    req: Req, abilities: Abilities, request: TokenizedGenerateReqInput | None = None
+) -> str | None:
     """Make a new request's logprobs ours, as far as this server allows, or say why it fails."""
     options = req.ext.params
     if abilities.obstacle:
@@ -34,6 +37,9 @@ def take_over(req: Req, abilities: Abilities) -> str | None:
     req.ext.logprobs, generates = ours, req.sampling_params.max_new_tokens != 0
     if generates and not abilities.output_obstacle:
         ours.output = _new_records(req, ours.top_k, len(ours.candidate_ids))
+        if request is not None and request.logprob_start_len == -1:
+            # With no prompt to score, even the prefill is a plain one to SGLang.
+            req.return_logprob = request.return_logprob = False
     if ours.output is not None or (options.logprob_arrays and not generates):
         asked.top_logprobs_num, asked.token_ids_logprob = 0, None
     elif options.return_entropy or options.return_ranks:

@@ -122,7 +122,7 @@ class _Markers:
             marker = list(self.tokenizer.encode(marker, add_special_tokens=False))
         if not marker:
             raise ValueError(f"{name}: has no tokens")
-        if max(marker) >= self.vocab_size:
+        if max(marker) >= self.vocab_size:  # no id is negative, and numpy is slow on so few
             check_ids(np.array(marker), self.vocab_size, name)
         return marker
 
