@@ -54,6 +54,8 @@ class Server:
     def __init__(self, url, api_key=None, log=None):
         self.log = log
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        # httpx may close an idle connection that it has just handed to another thread.
+        headers["Connection"] = "close"
         self.url, self.http = url, httpx.Client(base_url=url, headers=headers, timeout=300)
 
     def post(self, path, **body):
