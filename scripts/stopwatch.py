@@ -63,6 +63,12 @@ class Times(NamedTuple):
         least = np.diff(alike[:, edges]).min(0)
         return cls(float(least.sum()), np.array([marks[-1] - marks[0] for marks in runs]))
 
+    @classmethod
+    def mean(cls, jobs: list["Times"]) -> "Times":
+        """Over several jobs, with the rounds of them all."""
+        rounds = np.concatenate([job.rounds for job in jobs])
+        return cls(statistics.fmean(job.undisturbed for job in jobs), rounds)
+
     def over(self, other: "Times") -> float:
         return self.undisturbed / other.undisturbed
 
