@@ -64,7 +64,8 @@ class Runtime:
         if self.remasks:
             return step
         if is_prefill or step.reqs != self._decoding[0]:
-            mix = Mix(step, self.pairs.shadows, self.budgets.words.device)
+            paired = any(req.ext.guided or req.ext.shadow for req in step.reqs if req.ext)
+            mix = Mix(step, self.pairs.shadows, self.budgets.words.device) if paired else None
             plans = mix or None, Forcing(step, batch, self.budgets) or None
             # After a prefill, even the same requests may hold other slots.
             self._decoding = ([] if is_prefill else step.reqs), *plans

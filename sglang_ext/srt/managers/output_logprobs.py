@@ -57,7 +57,7 @@ def _new_records(req: Req, top_k: int, candidates: int) -> OutputRecords:
 class Plan:
     """A batch's settings on the device. It is built anew only when the requests change."""
 
-    _last: ClassVar["Plan | None"] = None
+    _last: ClassVar[tuple[list[Req], "Plan | None"]] = [], None
 
     def __init__(self, reqs: list[Req], device: torch.device) -> None:
         self.reqs = reqs
@@ -91,11 +91,11 @@ class Plan:
     def of(cls, step: Step | None, device: torch.device) -> "Plan | None":
         """The step's plan, or None if none of its requests takes our output logprobs."""
         if step is None:
-            cls._last = None
-            return None
-        if cls._last is None or cls._last.reqs != step.reqs:
-            cls._last = cls(step.reqs, device)
-        return cls._last if cls._last.takers else None
+            cls._last = [], None
+        elif cls._last[0] != step.reqs:
+            asked = any(ext and ext.output for ext in map(logprobs_of, step.reqs))
+            cls._last = step.reqs, cls(step.reqs, device) if asked else None
+        return cls._last[1]
 
     def record(
         self, step: Step, logits: Tensor, tokens: Tensor, accepted: Accepted | None = None
