@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 from sglang_ext.srt.layers import guidance, remasking
 from sglang_ext.srt.layers.logprobs import fused, head, records
 from sglang_ext.srt.layers.remasking import launchers, unmasker
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Verified
 
 # Compute capability, and KiB of shared memory for a block, from the CUDA programming guide.
 CARDS = {
@@ -126,6 +126,9 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
     links = integers(requests, NODES)
     table.force(logits, integers(len(logits)), jobs, DraftTree(links, links))
     table.commit(jobs, *kept)
+    verified = Verified(integers(len(logits)), integers(len(logits), dtype=torch.int32), *kept)
+    for rows in None, integers(1):
+        table.amend(verified, integers(requests), rows)
 
     settings = remasking.Settings(remasking.STRATEGIES[1], 2, 0.9, 0.3, 0.7, k, 0.9, 0)
     tokens = integers(requests, BLOCK)

@@ -82,7 +82,8 @@ def check_budgets(server, model):
         budgeted(repeats, 8, 12, thinking_end=own[2:4]),
     ]
     metas = []
-    for _ in range(2):  # NGRAM learns from the first round
+    for logprobs in True, False, True:  # NGRAM learns from the first round
+        requests = [request | {"return_logprob": logprobs} for request in requests]
         replies = server.together(requests)
         closes = [check_budgeted(model, *pair) for pair in zip(requests, replies, strict=True)]
         assert [reply["output_ids"].index(END_THINK) for reply in replies[:10]] == list(range(10))
@@ -99,7 +100,7 @@ def check_budgets_by_ids(server, model):
     requests = [budgeted([*range(20, 20 + 5 * n), 7, 8], n, 10, **keys) for n in range(6)]
     for request, reply in zip(requests, server.together(requests), strict=True):
         assert check_budgeted(model, request, reply, exits=[]) == 1
-    # Without logprobs, a greedy batch takes another path. The last request has no budget.
+    # Without logprobs, a batch takes another path. The last request has no budget.
     bare = [request | {"return_logprob": False} for request in requests]
     *replies, free = server.together([*bare, bare[0] | {"custom": None}])
     for request, reply in zip(bare, replies, strict=True):
@@ -111,11 +112,14 @@ def check_budgets_by_ids(server, model):
 def check_budget_with_a_grammar(server):
     request = budgeted([5, 6, THINK], 5, 30) | {"require_reasoning": True}
     request["sampling"] = {"regex": "(yes|no)!", "ignore_eos": False}
-    reply = server.generate(**request)
-    assert reply["output_ids"].index(END_THINK) == 5
-    assert reply["text"].partition("</think>")[2] in ("yes!", "no!")
+    for logprobs in True, False:
+        reply = server.generate(**request, return_logprob=logprobs)
+        assert reply["output_ids"].index(END_THINK) == 5
+        assert reply["text"].partition("</think>")[2] in ("yes!", "no!")
     # A stop token that `min_new_tokens` masks is forced all the same.
     masked = {"min_new_tokens": 6, "stop_token_ids": [END_THINK], "ignore_eos": False}
-    reply = server.generate(**budgeted([5, THINK], 2, 8), sampling=masked | {"temperature": 0.7})
+    request = budgeted([5, THINK], 2, 8) | {"sampling": masked | {"temperature": 0.7}}
+    assert server.generate(**request, return_logprob=False)["output_ids"][2] == END_THINK
+    reply = server.generate(**request)
     assert reply["output_ids"][2] == END_THINK
     assert arrays_of(reply, "output")["logprobs"][2] == 0

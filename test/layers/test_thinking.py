@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_ext.srt.layers.logprobs import fused
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Rules, State
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Rules, State, Verified
 
 GPU = torch.cuda.is_available()
 DEVICE, VOCAB = "cuda" if GPU else "cpu", 4
@@ -117,6 +117,47 @@ def test_the_device_agrees_with_the_history(backend, data, nodes):
             emit((own, prompt, output), logits[row * nodes + path[-1]])
         if tree:
             table.commit(jobs, tensor(accepted).int(), tensor(lengths).int())
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from([1, 3, 6]), st.sampled_from([None, [2, 0]]))
+def test_amended_paths_agree_with_the_history(backend, data, nodes, rows):
+    """A verifier that knows no budget accepts random paths of random tokens, for three requests."""
+    table, slots, depth = BudgetTable(5, DEVICE), [1, 4, 2], min(nodes, 4)
+    requests, outputs = {}, [[0] for _ in slots]
+
+    def tensor(values, dtype=None):
+        return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+    table.words[:] = tensor(Rules(0, [0], [[1]], [1]).words(State(spent=0)))  # former requests
+    for row in rows or range(3):
+        own, prompt = requests[row] = data.draw(rules), data.draw(st.lists(tokens, max_size=6))
+        table.words[slots[row]] = tensor(own.words(first_state(own, prompt)))
+        due = expected(own, prompt, [])[0][0]
+        outputs[row] = [data.draw(tokens) if due is None else due]
+
+    for _ in range(6):
+        drafts, drawn, paths = [3] * 3 * nodes, [3] * 3 * nodes, []
+        for row, output in enumerate(outputs):
+            below = data.draw(st.permutations(range(1, nodes)))[: data.draw(st.integers(0, 3))]
+            paths.append([row * nodes + node for node in (0, *below)])
+            wishes = [data.draw(tokens) for _ in paths[row]]
+            for node, fed, wish in zip(paths[row], [output[-1], *wishes], wishes, strict=False):
+                drafts[node], drawn[node] = fed, wish
+        padded = [path + [-1] * (depth - len(path)) for path in paths]
+        parts = drawn, padded, list(map(len, paths))
+        verified = Verified(tensor(drafts), *(tensor(part, torch.int32) for part in parts))
+        table.amend(verified, tensor(slots), rows and tensor(rows))
+
+        for row, (path, output) in enumerate(zip(paths, outputs, strict=True)):
+            for place, node in enumerate(path):
+                due = expected(*requests[row], output)[0][-1] if row in requests else None
+                if due not in (None, drawn[node]):
+                    drawn[node], path[place + 1 :] = due, []
+                output.append(drawn[node])
+        assert verified.tokens.tolist() == drawn
+        assert verified.lengths.tolist() == list(map(len, paths))
+        assert verified.accept_index.tolist() == [p + [-1] * (depth - len(p)) for p in paths]
 
 
 @given(st.data(), rules, st.lists(tokens, max_size=6))

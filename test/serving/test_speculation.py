@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from budgeted import check_budget_with_a_grammar, check_budgets
-from checkpoints import TINY_VOCAB, tiny_llama
+from budgeted import check_budget_with_a_grammar, check_budgets, check_budgets_by_ids
+from checkpoints import END_THINK, TINY_VOCAB, tiny_llama
 from guided import check_guided_scoring, guided
 from harness import GPU, RETRACT, SMOL, generation, serve
 from safetensors.torch import save_file
@@ -103,6 +103,9 @@ class TestTinyModel:
         metas = check_budgets(server, tiny)
         assert sum(meta["num_retractions"] for meta in metas) > 0 and min(tally(metas)) > 0
 
+    def test_budgets_beside_a_request_without_one(self, server, tiny):
+        check_budgets_by_ids(server, tiny)
+
     def test_a_budget_with_a_grammar(self, server):
         check_budget_with_a_grammar(server)
 
@@ -116,8 +119,9 @@ class TestTinyModel:
         check_arrays(server.score(ids[:1], ids[1:]), reference(tiny, ids[:1], ids[1:]), ids[1:])
 
     @pytest.mark.skipif(GPU, reason="the GPU's verifier is SGLang's own")
-    def test_sampled_tokens_follow_the_target(self, server, tiny):
-        """All 27 ways to draw three tokens from a top 3."""
+    @pytest.mark.parametrize("forced", [(), (END_THINK,)])
+    def test_sampled_tokens_follow_the_target(self, server, tiny, forced):
+        """All 27 ways to draw three tokens from a top 3, with or without a budget of three."""
         expected = {(): 1.0}
         for _ in range(3):
             expected = {
@@ -128,10 +132,12 @@ class TestTinyModel:
                     top.indices.tolist(), top.values.softmax(0).tolist(), strict=True
                 )
             }
-        sampling = {"temperature": 3, "top_k": 3}
+        expected = {path + forced: mass for path, mass in expected.items()}
+        request = {"new": 3 + len(forced), "sampling": {"temperature": 3, "top_k": 3}}
+        if forced:
+            request["custom"] = {"thinking_token_budget": 3, "thinking_start": REPEATS}
         calls = [
-            server.generate([REPEATS] * 40, new=3, sampling=sampling, return_logprob=False)
-            for _ in range(20)
+            server.generate([REPEATS] * 40, return_logprob=False, **request) for _ in range(20)
         ]
         replies = list(itertools.chain(*calls))
         counts = Counter(tuple(reply["output_ids"]) for reply in replies)

@@ -13,6 +13,7 @@ from torch import Tensor
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.hooks.runtime import Launch, Runtime
 from sglang_ext.srt.layers.logprobs.records import Accepted
+from sglang_ext.srt.layers.thinking import Verified
 from sglang_ext.srt.managers.output_logprobs import Plan
 from sglang_ext.srt.managers.step import Step
 from sglang_ext.srt.managers.thinking.forcing import Forcing
@@ -103,13 +104,22 @@ def verify(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    step = Launch.running()
-    forcing = None if step is None else step.forcing
-    mask = grammar_mask if forcing is None else _LastMask(grammar_mask, forcing, verify_input)
+    if (step := Launch.running()) is None:
+        return original(verify_input, batch, logits_output, grammar_mask, *args, **kwargs)
+    forcing, plan = step.forcing, Plan.of(step, verify_input.draft_token.device)
+    # Amending is cheaper than masking, but logprobs need the masked rows. Its paths may also end
+    # sooner, and seeded draws must not depend on whether a neighbour wants logprobs.
+    masks = plan is not None or batch.return_logprob or step.deterministic
+    mask = grammar_mask
+    if forcing is not None and masks:
+        mask = _LastMask(grammar_mask, forcing, verify_input)
     tokens, lengths, rows = original(verify_input, batch, logits_output, mask, *args, **kwargs)
-    if forcing is not None:
+    if forcing is not None and masks:
         forcing.commit(verify_input.draft_token_num, rows, lengths)
-    if step is not None and (plan := Plan.of(step, tokens.device)):
+    elif forcing is not None:
+        verified = Verified(verify_input.draft_token, tokens, rows, lengths)
+        forcing.amend(verified, batch.req_pool_indices)
+    if plan is not None:
         plan.record(step, logits_output.next_token_logits, tokens, Accepted(rows, lengths))
     return tokens, lengths, rows
 

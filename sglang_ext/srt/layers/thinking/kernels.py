@@ -192,3 +192,46 @@ def commit_states(
     row, slot = tl.load(jobs + 3 * job), tl.load(jobs + 3 * job + 1)
     node = tl.load(accept_index + row * depth + tl.load(lengths + row) - 1) - row * nodes
     tl.store(words + slot * _WORDS + word, tl.load(reached + (job * nodes + node) * _RULES + word))
+
+
+@triton.jit(
+    do_not_specialize=["nodes", "depth"],
+    do_not_specialize_on_alignment=["drafts", "tokens", "accept_index", "lengths", "rows", "slots"],
+)
+def amend_paths(
+    drafts: tl.tensor,
+    tokens: tl.tensor,
+    accept_index: tl.tensor,
+    lengths: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    words: tl.tensor,
+    nodes: tl.tensor,
+    depth: tl.tensor,
+) -> None:
+    """Read a request's accepted path, and end it with the close's token where it has another."""
+    row, one = tl.load(rows + tl.program_id(0)), tl.arange(0, 1)
+    slot, path = words + tl.load(slots + row).to(tl.int64) * _WORDS, accept_index + row * depth
+    state = slot + one
+    marks, begun = tl.load(state), tl.load(state + 1)
+    spent, at = tl.load(state + 2), tl.load(state + 3)
+    token = tl.load(drafts + row * nodes + one).to(tl.int64)
+    accepted, kept = tl.load(lengths + row).to(tl.int32), tl.full([], 0, tl.int32)
+    instead = tl.full([], -1, tl.int64)
+    while (kept < accepted) & (instead < 0):
+        in_markers, in_close = _places(slot + _MARKERS, token), _places(slot + _CLOSE, token)
+        marks, begun, spent, at = _read(slot, marks, begun, spent, at, in_markers, in_close)
+        token = tl.load(tokens + tl.load(path + kept) + one).to(tl.int64)
+        due = spent >= tl.load(slot + _RULES)
+        forced = tl.load(slot + _CLOSE + at, due, -1)
+        instead, kept = tl.max(tl.where(forced == token, -1, forced)), kept + 1
+    tl.debug_barrier()  # every thread has read what one is about to write
+    tl.store(state, marks)
+    tl.store(state + 1, begun)
+    tl.store(state + 2, spent)
+    tl.store(state + 3, at)
+    if instead >= 0:
+        tl.store(tokens + tl.load(path + kept - 1), instead)
+        tl.store(lengths + row, kept)
+        for place in range(kept, accepted):
+            tl.store(path + place, -1)

@@ -1,13 +1,14 @@
 """Budgets within a step: which rows have one, and the table that forces their closes."""
 
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from torch import Tensor
 
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Verified
 from sglang_ext.srt.managers.step import Step, to_device
 
 
@@ -18,18 +19,21 @@ class Forcing:
         self.table = table
         self.jobs: list[tuple[int, int, int]] = []
         self.fresh: dict[int, np.ndarray] = {}  # by slot
-        ends = np.cumsum(batch.extend_lens if step.is_prefill else [1] * len(step.reqs))
-        decoding = set(batch.decoding_reqs or ()) if step.is_prefill else set(step.reqs)
+        ends = list(accumulate(batch.extend_lens)) if step.is_prefill else None
+        decoding = set(batch.decoding_reqs or ()) if step.is_prefill else ()
         for row, req in enumerate(step.reqs):
             if req.ext is None or req.ext.thought is None or req is step.chunked:
                 continue
             slot = req.kv.req_pool_idx
-            self.jobs.append((row, slot, ends[row] - 1 if req in decoding else -1))
-            if req not in decoding:
+            if ends is None or req in decoding:
+                self.jobs.append((row, slot, row if ends is None else ends[row] - 1))
+            else:
+                self.jobs.append((row, slot, -1))
                 # Built anew, a slot keeps nothing of a retracted step or a former request.
                 rules, state = req.ext.thought
                 self.fresh[slot] = rules.words(rules.replay(state, req.output_ids)[0])
         self._tree_jobs: dict[int, Tensor] = {}
+        self._has_every_row = len(self.jobs) == len(step.reqs)
 
     def __bool__(self) -> bool:
         return bool(self.jobs)
@@ -56,6 +60,9 @@ class Forcing:
     def commit(self, nodes: int, accept_index: Tensor, lengths: Tensor) -> None:
         self.table.commit(self._tree_jobs[nodes], accept_index, lengths)
 
+    def amend(self, verified: Verified, slots: Tensor) -> None:
+        self.table.amend(verified, slots, None if self._has_every_row else self._rows)
+
     def _fill_slots(self) -> None:
         words = self.table.words
         fresh = to_device(np.stack(list(self.fresh.values())), words.device)
@@ -65,3 +72,7 @@ class Forcing:
     def _jobs(self) -> Tensor:
         """Made at first use, which is on the stream of the forward pass."""
         return to_device(np.array(self.jobs), self.table.words.device)
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        return to_device(np.array([row for row, _, _ in self.jobs]), self.table.words.device)
