@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 from sglang_ext.srt.layers import guidance, remasking
 from sglang_ext.srt.layers.logprobs import fused, head, records
 from sglang_ext.srt.layers.remasking import launchers, unmasker
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Verified
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, paths
 
 # Compute capability, and KiB of shared memory for a block, from the CUDA programming guide.
 CARDS = {
@@ -91,6 +91,7 @@ def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -
     records.warm_up(VOCAB, "cpu", speculative=True)
     guidance.warm_up(VOCAB, "cpu")
     table.warm_up(VOCAB, NODES)
+    paths.warm_up(table, VOCAB)
     remasking.warm_up(VOCAB, BLOCK, 7, "cpu", torch.float32)
 
 
@@ -126,9 +127,11 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
     links = integers(requests, NODES)
     table.force(logits, integers(len(logits)), jobs, DraftTree(links, links))
     table.commit(jobs, *kept)
-    verified = Verified(integers(len(logits)), integers(len(logits), dtype=torch.int32), *kept)
-    for rows in None, integers(1):
-        table.amend(verified, integers(requests), rows)
+    drafts, slots = integers(len(logits)), integers(requests)
+    paths.choose(table, slots, drafts, DraftTree(links, links), logits, NODES)
+    paths.amend(
+        table, slots, drafts, paths.Verified(integers(len(logits), dtype=torch.int32), *kept)
+    )
 
     settings = remasking.Settings(remasking.STRATEGIES[1], 2, 0.9, 0.3, 0.7, k, 0.9, 0)
     tokens = integers(requests, BLOCK)

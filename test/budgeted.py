@@ -107,6 +107,8 @@ def check_budgets_by_ids(server, model):
         assert check_budgeted(model, request, reply, exits=[]) == 1
     rows = reference(model, bare[0]["input_ids"], free["output_ids"])
     assert (rows[np.arange(10), free["output_ids"]] >= rows.max(1) - TOLERANCE).all()
+    biased = server.generate(**bare[3], sampling={"logit_bias": {"12": 100}})
+    assert biased["output_ids"] == [12, 12, 12, 10, 9, 11, 12, 12, 12, 12]
 
 
 def check_budget_with_a_grammar(server):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_ext.srt.layers.logprobs import fused
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Rules, State, Verified
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Rules, State, paths
 
 GPU = torch.cuda.is_available()
 DEVICE, VOCAB = "cuda" if GPU else "cpu", 4
@@ -27,6 +27,10 @@ rules = st.builds(
 @pytest.fixture(params=["torch", "triton"])
 def backend(request, monkeypatch):
     monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param == "triton")
+
+
+def tensor(values):
+    return torch.tensor(values, device=DEVICE)
 
 
 def expected(rules, prompt, output):
@@ -72,9 +76,6 @@ def test_the_device_agrees_with_the_history(backend, data, nodes):
     table, rows, slots = BudgetTable(5, DEVICE), (2, 0), (1, 4)
     requests = [(data.draw(rules), data.draw(st.lists(tokens, max_size=6)), []) for _ in rows]
 
-    def tensor(values):
-        return torch.tensor(values, device=DEVICE)
-
     def emit(request, logits):
         due = only_token(logits)
         assert due == expected(*request)[0][-1]
@@ -90,14 +91,14 @@ def test_the_device_agrees_with_the_history(backend, data, nodes):
     jobs = tensor([[row, slot, row * nodes] for row, slot in zip(rows, slots, strict=True)])
     for _ in range(6):
         drafts, child, sibling = ([[fill] * nodes for _ in range(3)] for fill in (0, -1, -1))
-        paths = {}
+        routes = {}
         for row, request in zip(rows, requests, strict=True):
-            drafts[row][0], paths[row] = request[2][-1], [[0]]
+            drafts[row][0], routes[row] = request[2][-1], [[0]]
             for node in range(1, nodes):
                 parent = data.draw(st.integers(0, node - 1))
                 sibling[row][node], child[row][parent] = child[row][parent], node
                 drafts[row][node] = data.draw(tokens)
-                paths[row].append([*paths[row][parent], node])
+                routes[row].append([*routes[row][parent], node])
         logits = torch.ones(3 * nodes, VOCAB, device=DEVICE)
         tree = DraftTree(tensor(child), tensor(sibling)) if nodes > 1 else None
         table.force(logits, tensor(drafts).flatten(), jobs, tree)
@@ -106,7 +107,7 @@ def test_the_device_agrees_with_the_history(backend, data, nodes):
         accepted, lengths = [[-1] * nodes for _ in range(3)], [1] * 3
         for row, (own, prompt, output) in zip(rows, requests, strict=True):
             possible = []
-            for path in paths[row]:
+            for path in routes[row]:
                 longer = output + [drafts[row][node] for node in path[1:]]
                 forced = expected(own, prompt, longer)[0]
                 if all(due in (None, token) for due, token in zip(forced, longer, strict=False)):
@@ -119,45 +120,81 @@ def test_the_device_agrees_with_the_history(backend, data, nodes):
             table.commit(jobs, tensor(accepted).int(), tensor(lengths).int())
 
 
+class Batch:
+    """Three requests just after their prefill. Those in `budgeted` rows have a budget."""
+
+    def __init__(self, data, budgeted):
+        self.table, self.requests, self.outputs = BudgetTable(4, DEVICE), {}, [[0], [0], [0]]
+        self.slots = tensor([slot if row in budgeted else -1 for row, slot in enumerate((3, 2, 0))])
+        for row in budgeted:
+            own, prompt = data.draw(rules), data.draw(st.lists(tokens, max_size=6))
+            self.requests[row], self.outputs[row] = (own, prompt), []
+            self.table.words[self.slots[row]] = tensor(own.words(first_state(own, prompt)))
+            self.emit(row, data.draw(tokens))
+
+    def emit(self, row, wish):
+        output = self.outputs[row]
+        due = expected(*self.requests[row], output)[0][-1] if row in self.requests else None
+        output.append(wish if due is None else due)
+        return output[-1]
+
+
+def check_paths(verified, emitted, accepted, depth):
+    assert verified.tokens.tolist() == emitted
+    assert verified.lengths.tolist() == list(map(len, accepted))
+    assert verified.accept_index.tolist() == [p + [-1] * (depth - len(p)) for p in accepted]
+
+
 @settings(max_examples=60)
-@given(st.data(), st.sampled_from([1, 3, 6]), st.sampled_from([None, [2, 0]]))
-def test_amended_paths_agree_with_the_history(backend, data, nodes, rows):
-    """A verifier that knows no budget accepts random paths of random tokens, for three requests."""
-    table, slots, depth = BudgetTable(5, DEVICE), [1, 4, 2], min(nodes, 4)
-    requests, outputs = {}, [[0] for _ in slots]
-
-    def tensor(values, dtype=None):
-        return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-    table.words[:] = tensor(Rules(0, [0], [[1]], [1]).words(State(spent=0)))  # former requests
-    for row in rows or range(3):
-        own, prompt = requests[row] = data.draw(rules), data.draw(st.lists(tokens, max_size=6))
-        table.words[slots[row]] = tensor(own.words(first_state(own, prompt)))
-        due = expected(own, prompt, [])[0][0]
-        outputs[row] = [data.draw(tokens) if due is None else due]
-
+@given(st.data(), st.sampled_from([1, 3, 6]), st.sampled_from([(0, 1, 2), (0, 2)]))
+def test_amended_paths_agree_with_the_history(backend, data, nodes, budgeted):
+    """A verifier that knows no budget accepts random paths of random tokens."""
+    batch, depth = Batch(data, budgeted), min(nodes, 4)
     for _ in range(6):
-        drafts, drawn, paths = [3] * 3 * nodes, [3] * 3 * nodes, []
-        for row, output in enumerate(outputs):
+        drafts, drawn, accepted = [3] * 3 * nodes, [3] * 3 * nodes, []
+        for row, output in enumerate(batch.outputs):
             below = data.draw(st.permutations(range(1, nodes)))[: data.draw(st.integers(0, 3))]
-            paths.append([row * nodes + node for node in (0, *below)])
-            wishes = [data.draw(tokens) for _ in paths[row]]
-            for node, fed, wish in zip(paths[row], [output[-1], *wishes], wishes, strict=False):
+            accepted.append([row * nodes + node for node in (0, *below)])
+            wishes = [data.draw(tokens) for _ in accepted[row]]
+            for node, fed, wish in zip(accepted[row], [output[-1], *wishes], wishes, strict=False):
                 drafts[node], drawn[node] = fed, wish
-        padded = [path + [-1] * (depth - len(path)) for path in paths]
-        parts = drawn, padded, list(map(len, paths))
-        verified = Verified(tensor(drafts), *(tensor(part, torch.int32) for part in parts))
-        table.amend(verified, tensor(slots), rows and tensor(rows))
+        parts = drawn, [p + [-1] * (depth - len(p)) for p in accepted], list(map(len, accepted))
+        verified = paths.Verified(*(tensor(part).int() for part in parts))
+        paths.amend(batch.table, batch.slots, tensor(drafts), verified)
 
-        for row, (path, output) in enumerate(zip(paths, outputs, strict=True)):
+        for row, path in enumerate(accepted):
             for place, node in enumerate(path):
-                due = expected(*requests[row], output)[0][-1] if row in requests else None
-                if due not in (None, drawn[node]):
-                    drawn[node], path[place + 1 :] = due, []
-                output.append(drawn[node])
-        assert verified.tokens.tolist() == drawn
-        assert verified.lengths.tolist() == list(map(len, paths))
-        assert verified.accept_index.tolist() == [p + [-1] * (depth - len(p)) for p in paths]
+                if (token := batch.emit(row, drawn[node])) != drawn[node]:
+                    drawn[node], path[place + 1 :] = token, []
+        check_paths(verified, drawn, accepted, depth)
+
+
+@settings(max_examples=40)
+@given(st.data(), st.sampled_from([1, 3, 6]), st.sampled_from([(0, 1, 2), (0, 2)]))
+def test_greedy_paths_agree_with_the_history(backend, data, nodes, budgeted):
+    """Random trees, which may be deeper than a path may be long, and often guess right."""
+    batch, depth = Batch(data, budgeted), min(nodes, 3)
+    for _ in range(6):
+        wishes = data.draw(st.lists(tokens, min_size=3 * nodes, max_size=3 * nodes))
+        drafts, child, sibling = [], [-1] * 3 * nodes, [-1] * 3 * nodes
+        emitted, accepted = [0] * 3 * nodes, []
+        for row, output in enumerate(batch.outputs):
+            root, parents = row * nodes, {}
+            drafts.append(output[-1])
+            for node in range(1, nodes):
+                parent = parents[root + node] = root + data.draw(st.integers(0, node - 1))
+                sibling[root + node], child[parent] = child[parent], node
+                drafts.append(data.draw(st.just(wishes[parent]) | tokens))
+            path, matches = [], [root]
+            while matches and len(path) < depth:
+                path.append(last := matches[-1])
+                token = emitted[last] = batch.emit(row, wishes[last])
+                matches = [n for n in parents if (parents[n], drafts[n]) == (last, token)]
+            accepted.append(path)
+        tree = DraftTree(tensor(child).view(3, nodes), tensor(sibling).view(3, nodes))
+        logits = torch.eye(VOCAB, device=DEVICE)[wishes]
+        verified = paths.choose(batch.table, batch.slots, tensor(drafts), tree, logits, depth)
+        check_paths(verified, emitted, accepted, depth)
 
 
 @given(st.data(), rules, st.lists(tokens, max_size=6))
@@ -211,6 +248,7 @@ def test_no_host_sync():
     try:
         table = BudgetTable(1, DEVICE)
         table.warm_up(151936, nodes=4)
+        paths.warm_up(table, 151936)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     twin = BudgetTable(1, "cpu")

@@ -15,6 +15,7 @@ from sglang_ext.srt.hooks.runtime import Runtime
 from sglang_ext.srt.layers import guidance as guidance_layer
 from sglang_ext.srt.layers import remasking as remasking_layer
 from sglang_ext.srt.layers.logprobs import records
+from sglang_ext.srt.layers.thinking import paths
 from sglang_ext.srt.managers import heads, output_logprobs, validation
 from sglang_ext.srt.managers.guidance import admission as guidance
 from sglang_ext.srt.managers.remasking import admission as remasking
@@ -43,6 +44,8 @@ def _warm_up(runtime: Runtime) -> None:
     if not abilities.budget_obstacle:
         nodes = get_spec().speculative_num_draft_tokens if speculative else None
         runtime.budgets.warm_up(vocab_size, nodes)
+        if speculative:
+            paths.warm_up(runtime.budgets, vocab_size)
     if runtime.remasks:
         config = scheduler.tp_worker.dllm_algorithm
         remasking_layer.warm_up(

@@ -6,14 +6,17 @@ The order is guidance, SGLang's penalties and masks, the budget, the draw, and t
 import copy
 from typing import Any, NamedTuple
 
+import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.sampler import SYNC_TOKEN_IDS_ACROSS_TP, Sampler
+from sglang.srt.speculative.spec_utils import SIMULATE_ACC_LEN
+from sglang.srt.utils.async_probe import sanitize_nan_logits
 from torch import Tensor
 
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.hooks.runtime import Launch, Runtime
 from sglang_ext.srt.layers.logprobs.records import Accepted
-from sglang_ext.srt.layers.thinking import Verified
+from sglang_ext.srt.layers.thinking.paths import Verified
 from sglang_ext.srt.managers.output_logprobs import Plan
 from sglang_ext.srt.managers.step import Step
 from sglang_ext.srt.managers.thinking.forcing import Forcing
@@ -106,22 +109,39 @@ def verify(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if (step := Launch.running()) is None:
         return original(verify_input, batch, logits_output, grammar_mask, *args, **kwargs)
-    forcing, plan = step.forcing, Plan.of(step, verify_input.draft_token.device)
-    # Amending is cheaper than masking, but logprobs need the masked rows. Its paths may also end
-    # sooner, and seeded draws must not depend on whether a neighbour wants logprobs.
-    masks = plan is not None or batch.return_logprob or step.deterministic
-    mask = grammar_mask
-    if forcing is not None and masks:
-        mask = _LastMask(grammar_mask, forcing, verify_input)
+    forcing, logits = step.forcing, logits_output.next_token_logits
+    plan = Plan.of(step, logits.device)
+    # Only logprobs need masked rows. But an amended path may end sooner than a masked one, and
+    # seeded draws must not depend on whether a neighbour wants logprobs.
+    if forcing is not None and plan is None and not (batch.return_logprob or step.deterministic):
+        if grammar_mask is None and _verifies_by_argmax(batch.sampling_info):
+            sanitize_nan_logits(logits, "verify")
+            tokens, rows, lengths = forcing.choose_paths(batch, verify_input, logits)
+        else:
+            tokens, lengths, rows = original(
+                verify_input, batch, logits_output, grammar_mask, *args, **kwargs
+            )
+            forcing.amend(batch, verify_input, Verified(tokens, rows, lengths))
+        return tokens, lengths, rows
+
+    mask = grammar_mask if forcing is None else _LastMask(grammar_mask, forcing, verify_input)
     tokens, lengths, rows = original(verify_input, batch, logits_output, mask, *args, **kwargs)
-    if forcing is not None and masks:
+    if forcing is not None:
         forcing.commit(verify_input.draft_token_num, rows, lengths)
-    elif forcing is not None:
-        verified = Verified(verify_input.draft_token, tokens, rows, lengths)
-        forcing.amend(verified, batch.req_pool_indices)
     if plan is not None:
-        plan.record(step, logits_output.next_token_logits, tokens, Accepted(rows, lengths))
+        plan.record(step, logits, tokens, Accepted(rows, lengths))
     return tokens, lengths, rows
+
+
+def _verifies_by_argmax(info: Any) -> bool:
+    """Whether SGLang would compare the drafts with the raw logits' argmax, and do no more.
+
+    On AMD cards it also makes its ranks agree.
+    """
+    if not info.is_all_greedy or SIMULATE_ACC_LEN > 0 or torch.version.hip:
+        return False
+    unpenalized = info.acc_additive_penalties is None and info.acc_scaling_penalties is None
+    return unpenalized and info.logit_bias is None
 
 
 class _LastMask(NamedTuple):

@@ -12,7 +12,7 @@ _FILL, _SCAN = tl.constexpr(4096), tl.constexpr(16384)
 
 
 @triton.jit
-def _places(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
+def places_in(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
     """For each `token` [N], a bit per place of `pattern` that holds it."""
     lane = tl.arange(0, 64).to(tl.int64)
     same = token[:, None] == tl.load(pattern + lane, lane < _BITS, -1)[None, :]
@@ -20,7 +20,7 @@ def _places(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read(
+def read_token(
     slot: tl.tensor,
     marks: tl.tensor,
     begun: tl.tensor,
@@ -29,7 +29,7 @@ def _read(
     in_markers: tl.tensor,
     in_close: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """`Rules.replay` for one token per node, given by its `_places`."""
+    """`Rules.replay` for one token per node, given by its `places_in`."""
     budget, heads = tl.load(slot + _RULES), tl.load(slot + _RULES + 1)
     opens, ends = tl.load(slot + _RULES + 2), tl.load(slot + _RULES + 3)
     is_open, forcing = spent != _CLOSED, spent >= budget
@@ -72,7 +72,7 @@ def _advance(
     node = tl.arange(0, NODES)
     used = node < nodes
     token = tl.load(tokens + first + node, used & (first >= 0), 0).to(tl.int64)
-    in_markers, in_close = _places(slot + _MARKERS, token), _places(slot + _CLOSE, token)
+    in_markers, in_close = places_in(slot + _MARKERS, token), places_in(slot + _CLOSE, token)
 
     root = slot + 0 * node
     marks0, begun0, spent0, at0 = (
@@ -81,7 +81,7 @@ def _advance(
         tl.load(root + 2),
         tl.load(root + 3),
     )
-    marks, begun, spent, at = _read(slot, marks0, begun0, spent0, at0, in_markers, in_close)
+    marks, begun, spent, at = read_token(slot, marks0, begun0, spent0, at0, in_markers, in_close)
     if first_child is None:
         marks, begun = tl.where(first < 0, marks0, marks), tl.where(first < 0, begun0, begun)
         spent, at = tl.where(first < 0, spent0, spent), tl.where(first < 0, at0, at)
@@ -96,7 +96,9 @@ def _advance(
             begun0 = _inherit(child, sibling, begun, begun0)
             spent0 = _inherit(child, sibling, spent, spent0)
             at0 = _inherit(child, sibling, at, at0)
-            marks, begun, spent, at = _read(slot, marks0, begun0, spent0, at0, in_markers, in_close)
+            marks, begun, spent, at = read_token(
+                slot, marks0, begun0, spent0, at0, in_markers, in_close
+            )
         out = reached + (job * nodes + node) * _RULES
     forced = tl.load(slot + _CLOSE + at, used & (spent >= tl.load(slot + _RULES)), -1)
     tl.debug_barrier()  # every warp has read the slot before one writes it
@@ -138,7 +140,7 @@ def force_closes(
 
 
 @triton.jit
-def _argmax(row: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def row_argmax(row: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     """As PyTorch's: the first of equals, and NaN counts as the largest."""
     lane = tl.arange(0, _SCAN)
     peaks, starts = tl.full([_SCAN], -float("inf"), tl.float32), tl.zeros([_SCAN], tl.int32)
@@ -170,7 +172,7 @@ def choose_tokens(
     if job >= 0:
         token = tl.max(_advance(job, tokens, jobs, None, None, words, None, 1, 1))
     if token < 0:
-        token = _argmax(logits + row.to(tl.int64) * stride, VOCAB).to(tl.int64)
+        token = row_argmax(logits + row.to(tl.int64) * stride, VOCAB).to(tl.int64)
     tl.store(chosen + row, token)
 
 
@@ -192,46 +194,3 @@ def commit_states(
     row, slot = tl.load(jobs + 3 * job), tl.load(jobs + 3 * job + 1)
     node = tl.load(accept_index + row * depth + tl.load(lengths + row) - 1) - row * nodes
     tl.store(words + slot * _WORDS + word, tl.load(reached + (job * nodes + node) * _RULES + word))
-
-
-@triton.jit(
-    do_not_specialize=["nodes", "depth"],
-    do_not_specialize_on_alignment=["drafts", "tokens", "accept_index", "lengths", "rows", "slots"],
-)
-def amend_paths(
-    drafts: tl.tensor,
-    tokens: tl.tensor,
-    accept_index: tl.tensor,
-    lengths: tl.tensor,
-    rows: tl.tensor,
-    slots: tl.tensor,
-    words: tl.tensor,
-    nodes: tl.tensor,
-    depth: tl.tensor,
-) -> None:
-    """Read a request's accepted path, and end it with the close's token where it has another."""
-    row, one = tl.load(rows + tl.program_id(0)), tl.arange(0, 1)
-    slot, path = words + tl.load(slots + row).to(tl.int64) * _WORDS, accept_index + row * depth
-    state = slot + one
-    marks, begun = tl.load(state), tl.load(state + 1)
-    spent, at = tl.load(state + 2), tl.load(state + 3)
-    token = tl.load(drafts + row * nodes + one).to(tl.int64)
-    accepted, kept = tl.load(lengths + row).to(tl.int32), tl.full([], 0, tl.int32)
-    instead = tl.full([], -1, tl.int64)
-    while (kept < accepted) & (instead < 0):
-        in_markers, in_close = _places(slot + _MARKERS, token), _places(slot + _CLOSE, token)
-        marks, begun, spent, at = _read(slot, marks, begun, spent, at, in_markers, in_close)
-        token = tl.load(tokens + tl.load(path + kept) + one).to(tl.int64)
-        due = spent >= tl.load(slot + _RULES)
-        forced = tl.load(slot + _CLOSE + at, due, -1)
-        instead, kept = tl.max(tl.where(forced == token, -1, forced)), kept + 1
-    tl.debug_barrier()  # every thread has read what one is about to write
-    tl.store(state, marks)
-    tl.store(state + 1, begun)
-    tl.store(state + 2, spent)
-    tl.store(state + 3, at)
-    if instead >= 0:
-        tl.store(tokens + tl.load(path + kept - 1), instead)
-        tl.store(lengths + row, kept)
-        for place in range(kept, accepted):
-            tl.store(path + place, -1)

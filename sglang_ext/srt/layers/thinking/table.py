@@ -2,7 +2,6 @@
 
 A slot holds the state before the token that its request feeds next. A step reads that token, and
 under speculation the drafts below it, so each draft has its own state and nothing is rolled back.
-A verification takes `force` before it and `commit` after it, or else `amend` alone.
 """
 
 import math
@@ -24,15 +23,6 @@ class DraftTree(NamedTuple):
     next_sibling: Tensor
 
 
-class Verified(NamedTuple):
-    """A verification of B requests with n nodes each. All four are contiguous."""
-
-    drafts: Tensor  # [B * n]: the token that each node feeds
-    tokens: Tensor  # [B * n]: the token that follows each accepted node
-    accept_index: Tensor  # [B, depth]: the accepted nodes among all B * n, and then -1
-    lengths: Tensor  # [B]
-
-
 class BudgetTable:
     """`jobs`, throughout, is int64 [J, 3]: a request's row in the batch, its slot, and the index
     of its first token among `tokens`, or -1 if the slot has read that token already."""
@@ -40,7 +30,6 @@ class BudgetTable:
     def __init__(self, slots: int, device: torch.device | str) -> None:
         self.words = torch.zeros(slots, rules.WORDS, dtype=torch.int64, device=device)
         self._reached = self.words
-        self._every_row = torch.arange(slots, device=device)
 
     def force(
         self, logits: Tensor, tokens: Tensor, jobs: Tensor, tree: DraftTree | None = None
@@ -98,26 +87,6 @@ class BudgetTable:
             accept_index, lengths, self.words, self._reached, nodes, accept_index.stride(0),
         )  # fmt: skip
 
-    def amend(self, verified: Verified, slots: Tensor, rows: Tensor | None = None) -> None:
-        """Cut each accepted path where a close is due, put in its token, and move the slot there.
-
-        Whether a token is forced follows from the tokens before it, so those keep their
-        distribution. `slots` [B] is by row, and `rows` lists the rows with a budget, if not all.
-        """
-        drafts, tokens, accept_index, lengths = verified
-        requests, depth = accept_index.shape
-        count, rows = (requests, self._every_row) if rows is None else (rows.shape[0], rows)
-        if not fused.has_kernels(tokens):
-            self._amend_twin(verified, slots, rows[:count])
-            return
-        from sglang_ext.srt.layers.thinking.kernels import amend_paths
-
-        types = drafts.dtype, tokens.dtype, accept_index.dtype, lengths.dtype, slots.dtype
-        launch(
-            amend_paths, (tokens.device, types), count, *verified, rows, slots, self.words,
-            drafts.numel() // requests, depth, num_warps=1,
-        )  # fmt: skip
-
     def warm_up(self, vocab_size: int, nodes: int | None) -> None:
         """Compile the kernels, for plain steps and for trees of `nodes`. It overwrites slot 0."""
         logits = self.words.new_zeros(nodes or 1, vocab_size, dtype=torch.float32)
@@ -128,9 +97,7 @@ class BudgetTable:
         if nodes:
             links = tokens[None] - 1
             self.force(logits, tokens, jobs, DraftTree(links, links))
-            accepted = tokens[None].int(), tokens.int() + 1
-            self.commit(jobs, *accepted)
-            self.amend(Verified(tokens, tokens.int(), *accepted), jobs[0])
+            self.commit(jobs, tokens[None].int(), tokens.int() + 1)
 
     def _force_twin(
         self, logits: Tensor, tokens: Tensor, jobs: Tensor, tree: DraftTree | None, nodes: int
@@ -138,7 +105,7 @@ class BudgetTable:
         (rows, slots, first), node = jobs.unbind(1), torch.arange(nodes, device=jobs.device)
         words, token = self.words[slots, None], tokens[first.clamp(min=0)[:, None] + node]
         root = words[..., :RULES_AT].expand(-1, nodes, -1)
-        after = torch.where(first[:, None, None] < 0, root, _read(words, root, token))
+        after = torch.where(first[:, None, None] < 0, root, read_token(words, root, token))
         if tree is None:
             self.words[slots, :RULES_AT] = after[:, 0]
         else:
@@ -148,7 +115,7 @@ class BudgetTable:
             for _ in range(nodes - 1):
                 ended, started = after.gather(1, source), before.gather(1, source)
                 before = torch.where(child.any(2, keepdim=True), ended, started)
-                after = _read(words, before, token)
+                after = read_token(words, before, token)
             self._reached = after
         due = (after[..., 2] >= words[..., RULES_AT]).flatten()
         forced = words[:, 0, CLOSE_AT:].gather(1, after[..., 3]).view(-1, 1)
@@ -158,27 +125,8 @@ class BudgetTable:
         only = logits.new_full((len(cells), logits.shape[1]), -math.inf).scatter_(1, forced, 0)
         logits[cells] = torch.where(due[:, None], only, logits[cells])
 
-    def _amend_twin(self, verified: Verified, slots: Tensor, rows: Tensor) -> None:
-        drafts, tokens, accept_index, lengths = verified
-        words, paths, kept = self.words[slots[rows], None], accept_index[rows], lengths[rows]
-        state, fed = words[..., :RULES_AT], drafts.view(len(accept_index), -1)[rows, :1]
-        emitted = tokens[paths]
-        for place in range(paths.shape[1]):
-            live = (place < kept)[:, None]
-            state = torch.where(live[..., None], _read(words, state, fed), state)
-            fed = emitted[:, place, None]
-            forced = words[:, 0, CLOSE_AT:].gather(1, state[..., 3])
-            cut = live & (state[..., 2] >= words[..., RULES_AT]) & (forced != fed)
-            fed.copy_(torch.where(cut, forced, fed))
-            kept = kept.masked_fill(cut[:, 0], place + 1)
-        last = kept[:, None].long() - 1
-        tokens[paths.gather(1, last)] = emitted.gather(1, last)
-        beyond = torch.arange(paths.shape[1], device=paths.device) > last
-        accept_index[rows], lengths[rows] = paths.masked_fill(beyond, -1), kept
-        self.words[slots[rows], :RULES_AT] = state[:, 0]
 
-
-def _read(words: Tensor, state: Tensor, token: Tensor) -> Tensor:
+def read_token(words: Tensor, state: Tensor, token: Tensor) -> Tensor:
     """`Rules.replay` for one `token` [J, n] after each `state` [J, n, 4]."""
     marks, begun, spent, at = state.unbind(2)
     budget, heads, opens, ends, close_length = words[..., RULES_AT : RULES_AT + 5].unbind(2)

@@ -8,7 +8,7 @@ import numpy as np
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from torch import Tensor
 
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Verified
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, paths
 from sglang_ext.srt.managers.step import Step, to_device
 
 
@@ -33,7 +33,7 @@ class Forcing:
                 rules, state = req.ext.thought
                 self.fresh[slot] = rules.words(rules.replay(state, req.output_ids)[0])
         self._tree_jobs: dict[int, Tensor] = {}
-        self._has_every_row = len(self.jobs) == len(step.reqs)
+        self._requests = len(step.reqs)
 
     def __bool__(self) -> bool:
         return bool(self.jobs)
@@ -60,8 +60,17 @@ class Forcing:
     def commit(self, nodes: int, accept_index: Tensor, lengths: Tensor) -> None:
         self.table.commit(self._tree_jobs[nodes], accept_index, lengths)
 
-    def amend(self, verified: Verified, slots: Tensor) -> None:
-        self.table.amend(verified, slots, None if self._has_every_row else self._rows)
+    def amend(self, batch: ScheduleBatch, drafts: Any, verified: paths.Verified) -> None:
+        paths.amend(self.table, self._slots(batch), drafts.draft_token, verified)
+
+    def choose_paths(self, batch: ScheduleBatch, drafts: Any, logits: Tensor) -> paths.Verified:
+        tree = DraftTree(drafts.retrieve_next_token, drafts.retrieve_next_sibling)
+        return paths.choose(
+            self.table, self._slots(batch), drafts.draft_token, tree, logits, drafts.max_tree_depth
+        )
+
+    def _slots(self, batch: ScheduleBatch) -> Tensor:
+        return batch.req_pool_indices if len(self.jobs) == self._requests else self._some_slots
 
     def _fill_slots(self) -> None:
         words = self.table.words
@@ -74,5 +83,7 @@ class Forcing:
         return to_device(np.array(self.jobs), self.table.words.device)
 
     @cached_property
-    def _rows(self) -> Tensor:
-        return to_device(np.array([row for row, _, _ in self.jobs]), self.table.words.device)
+    def _some_slots(self) -> Tensor:
+        slots, jobs = np.full(self._requests, -1), np.array(self.jobs)
+        slots[jobs[:, 0]] = jobs[:, 1]
+        return to_device(slots, self.table.words.device)
