@@ -91,7 +91,7 @@ def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -
     records.warm_up(VOCAB, "cpu", speculative=True)
     guidance.warm_up(VOCAB, "cpu")
     table.warm_up(VOCAB, NODES)
-    paths.warm_up(table, VOCAB)
+    paths.warm_up(table)
     remasking.warm_up(VOCAB, BLOCK, 7, "cpu", torch.float32)
 
 
@@ -128,7 +128,7 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
     table.force(logits, integers(len(logits)), jobs, DraftTree(links, links))
     table.commit(jobs, *kept)
     drafts, slots = integers(len(logits)), integers(requests)
-    paths.choose(table, slots, drafts, DraftTree(links, links), logits, NODES)
+    paths.choose(table, slots, drafts, DraftTree(links, links), drafts, NODES)
     paths.amend(
         table, slots, drafts, paths.Verified(integers(len(logits), dtype=torch.int32), *kept)
     )

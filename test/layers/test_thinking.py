@@ -192,8 +192,8 @@ def test_greedy_paths_agree_with_the_history(backend, data, nodes, budgeted):
                 matches = [n for n in parents if (parents[n], drafts[n]) == (last, token)]
             accepted.append(path)
         tree = DraftTree(tensor(child).view(3, nodes), tensor(sibling).view(3, nodes))
-        logits = torch.eye(VOCAB, device=DEVICE)[wishes]
-        verified = paths.choose(batch.table, batch.slots, tensor(drafts), tree, logits, depth)
+        best = tensor(wishes)
+        verified = paths.choose(batch.table, batch.slots, tensor(drafts), tree, best, depth)
         check_paths(verified, emitted, accepted, depth)
 
 
@@ -248,7 +248,7 @@ def test_no_host_sync():
     try:
         table = BudgetTable(1, DEVICE)
         table.warm_up(151936, nodes=4)
-        paths.warm_up(table, 151936)
+        paths.warm_up(table)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     twin = BudgetTable(1, "cpu")

@@ -45,7 +45,7 @@ def _warm_up(runtime: Runtime) -> None:
         nodes = get_spec().speculative_num_draft_tokens if speculative else None
         runtime.budgets.warm_up(vocab_size, nodes)
         if speculative:
-            paths.warm_up(runtime.budgets, vocab_size)
+            paths.warm_up(runtime.budgets)
     if runtime.remasks:
         config = scheduler.tp_worker.dllm_algorithm
         remasking_layer.warm_up(

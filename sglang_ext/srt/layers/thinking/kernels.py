@@ -140,7 +140,7 @@ def force_closes(
 
 
 @triton.jit
-def row_argmax(row: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+def _argmax(row: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     """As PyTorch's: the first of equals, and NaN counts as the largest."""
     lane = tl.arange(0, _SCAN)
     peaks, starts = tl.full([_SCAN], -float("inf"), tl.float32), tl.zeros([_SCAN], tl.int32)
@@ -172,7 +172,7 @@ def choose_tokens(
     if job >= 0:
         token = tl.max(_advance(job, tokens, jobs, None, None, words, None, 1, 1))
     if token < 0:
-        token = row_argmax(logits + row.to(tl.int64) * stride, VOCAB).to(tl.int64)
+        token = _argmax(logits + row.to(tl.int64) * stride, VOCAB).to(tl.int64)
     tl.store(chosen + row, token)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sglang_ext.srt.layers.thinking import rules
-from sglang_ext.srt.layers.thinking.kernels import places_in, read_token, row_argmax
+from sglang_ext.srt.layers.thinking.kernels import places_in, read_token
 
 _WORDS, _RULES = tl.constexpr(rules.WORDS), tl.constexpr(rules.RULES_AT)
 _MARKERS, _CLOSE = tl.constexpr(rules.MARKERS_AT), tl.constexpr(rules.CLOSE_AT)
@@ -82,10 +82,10 @@ def amend_paths(
 
 @triton.jit(
     do_not_specialize=["nodes", "depth"],
-    do_not_specialize_on_alignment=["drafts", "first_child", "next_sibling", "slots"],
+    do_not_specialize_on_alignment=["best", "drafts", "first_child", "next_sibling", "slots"],
 )
 def choose_paths(
-    logits: tl.tensor,
+    best: tl.tensor,
     drafts: tl.tensor,
     first_child: tl.tensor,
     next_sibling: tl.tensor,
@@ -96,10 +96,8 @@ def choose_paths(
     words: tl.tensor,
     nodes: tl.tensor,
     depth: tl.tensor,
-    stride: tl.tensor,
-    VOCAB: tl.constexpr,
 ) -> None:
-    """Walk down a tree while a child holds its parent's forced token, or else its argmax."""
+    """Walk down a tree while a child holds its parent's forced token, or else its `best`."""
     row = tl.program_id(0)
     index, root = tl.load(slots + row).to(tl.int64), row.to(tl.int64) * nodes
     slot, path = words + tl.maximum(index, 0) * _WORDS, accept_index + row * depth
@@ -113,7 +111,7 @@ def choose_paths(
         if index >= 0:
             marks, begun, spent, at, token = _feed(slot, marks, begun, spent, at, token)
         if (index < 0) | (token < 0):
-            token = row_argmax(logits + (root + node) * stride, VOCAB).to(tl.int64)
+            token = tl.load(best + root + node)
         tl.store(tokens + root + node, token)
         tl.store(path + kept, root + node)
         node, kept = tl.load(first_child + root + node).to(tl.int64), kept + 1

@@ -41,34 +41,29 @@ def amend(table: BudgetTable, slots: Tensor, drafts: Tensor, verified: Verified)
 
 
 def choose(
-    table: BudgetTable, slots: Tensor, drafts: Tensor, tree: DraftTree, logits: Tensor, depth: int
+    table: BudgetTable, slots: Tensor, drafts: Tensor, tree: DraftTree, best: Tensor, depth: int
 ) -> Verified:
-    """A greedy verification, whole. Of `logits` [B * n, V], it reads only the accepted rows."""
+    """A greedy verification, from each node's argmax `best`, int64 [B * n]."""
     (requests, nodes), (child, sibling) = tree.first_child.shape, tree
-    tokens = drafts.new_empty(requests * nodes, dtype=torch.int32)
+    tokens = best.new_empty(requests * nodes, dtype=torch.int32)
     verified = Verified(tokens, tokens.new_empty(requests, depth), tokens.new_empty(requests))
-    if not fused.has_kernels(logits):
-        _choose_twin(table, slots, drafts, tree, logits, verified)
+    if not fused.has_kernels(best):
+        _choose_twin(table, slots, drafts, tree, best, verified)
         return verified
     from sglang_ext.srt.layers.thinking.path_kernels import choose_paths
 
-    vocab, stride = logits.shape[1], logits.stride(0)
-    layout = logits.device, logits.dtype, vocab, stride, logits.data_ptr() % 16
     launch(
-        choose_paths, (layout, drafts.dtype, child.dtype, sibling.dtype, slots.dtype), requests,
-        logits, drafts.contiguous(), child.contiguous(), sibling.contiguous(), *verified, slots,
-        table.words, nodes, depth, stride, vocab, num_warps=16,
+        choose_paths, (best.device, drafts.dtype, child.dtype, sibling.dtype, slots.dtype),
+        requests, best, drafts.contiguous(), child.contiguous(), sibling.contiguous(), *verified,
+        slots, table.words, nodes, depth, num_warps=1,
     )  # fmt: skip
     return verified
 
 
-def warm_up(table: BudgetTable, vocab_size: int) -> None:
+def warm_up(table: BudgetTable) -> None:
     """Compile the kernels."""
-    none = table.words.new_full((1, 1), -1)
-    logits = none.new_zeros(1, vocab_size, dtype=torch.float32)
-    amend(
-        table, none[0], none[0], choose(table, none[0], none[0], DraftTree(none, none), logits, 1)
-    )
+    none = table.words.new_full((1,), -1)
+    amend(table, none, none, choose(table, none, none, DraftTree(none[None], none[None]), none, 1))
 
 
 class _Walk:
@@ -107,20 +102,15 @@ def _amend_twin(table: BudgetTable, slots: Tensor, drafts: Tensor, verified: Ver
 
 
 def _choose_twin(
-    table: BudgetTable,
-    slots: Tensor,
-    drafts: Tensor,
-    tree: DraftTree,
-    logits: Tensor,
-    out: Verified,
+    table: BudgetTable, slots: Tensor, drafts: Tensor, tree: DraftTree, best: Tensor, out: Verified
 ) -> None:
     (requests, nodes), walk = tree.first_child.shape, _Walk(table, slots)
     roots = torch.arange(requests, device=drafts.device) * nodes
     child, sibling = (links.flatten() for links in tree)
-    best, tokens, node = logits.argmax(1).int(), out.tokens.zero_(), torch.zeros_like(roots)
+    tokens, node = out.tokens.zero_(), torch.zeros_like(roots)
     for accepted in out.accept_index.unbind(1):
         live, cells = node >= 0, roots + node.clamp(min=0)
-        wished = torch.where(live, best[cells], tokens[cells])
+        wished = torch.where(live, best[cells].int(), tokens[cells])
         tokens[cells] = token = walk.follow(live, drafts[cells], wished)
         accepted.copy_(torch.where(live, cells, -1))
         node = torch.where(live, child[cells], -1)

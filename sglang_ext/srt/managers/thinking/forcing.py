@@ -65,9 +65,8 @@ class Forcing:
 
     def choose_paths(self, batch: ScheduleBatch, drafts: Any, logits: Tensor) -> paths.Verified:
         tree = DraftTree(drafts.retrieve_next_token, drafts.retrieve_next_sibling)
-        return paths.choose(
-            self.table, self._slots(batch), drafts.draft_token, tree, logits, drafts.max_tree_depth
-        )
+        slots, depth = self._slots(batch), drafts.max_tree_depth
+        return paths.choose(self.table, slots, drafts.draft_token, tree, logits.argmax(1), depth)
 
     def _slots(self, batch: ScheduleBatch) -> Tensor:
         return batch.req_pool_indices if len(self.jobs) == self._requests else self._some_slots
