@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,7 @@ def resolve(params: Params, request: TokenizedGenerateReqInput, manager: Tokeniz
     ).decode()
 
 
+@lru_cache(maxsize=256)
 def unpack(text: str) -> Thought:
     rules, state = orjson.loads(text)
     return Thought(Rules(*rules), State(*state))
