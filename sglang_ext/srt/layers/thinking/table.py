@@ -2,6 +2,7 @@
 
 A slot holds the state before the token that its request feeds next. A step reads that token, and
 under speculation the drafts below it, so each draft has its own state and nothing is rolled back.
+`paths` has cheaper ways, for a verification that needs no masked rows.
 """
 
 import math
