@@ -91,6 +91,9 @@ def check_budgets(server, model):
             assert closes == [1] * 13 + [0] + [1] * 5 + [0]
             assert replies[-2]["output_ids"][3:7] == [*own[3:5], 8, END_THINK]
         metas += [reply["meta_info"] for reply in replies]
+    biased = budgeted(repeats, 3, 6) | {"sampling": {"logit_bias": {"12": 100}}}
+    output = server.generate(**biased, return_logprob=False)["output_ids"]
+    assert output == [12, 12, 12, END_THINK, 12, 12]
     return metas
 
 
@@ -107,8 +110,6 @@ def check_budgets_by_ids(server, model):
         assert check_budgeted(model, request, reply, exits=[]) == 1
     rows = reference(model, bare[0]["input_ids"], free["output_ids"])
     assert (rows[np.arange(10), free["output_ids"]] >= rows.max(1) - TOLERANCE).all()
-    biased = server.generate(**bare[3], sampling={"logit_bias": {"12": 100}})
-    assert biased["output_ids"] == [12, 12, 12, 10, 9, 11, 12, 12, 12, 12]
 
 
 def check_budget_with_a_grammar(server):
