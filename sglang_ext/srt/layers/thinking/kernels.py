@@ -12,6 +12,29 @@ _FILL, _SCAN = tl.constexpr(4096), tl.constexpr(16384)
 
 
 @triton.jit
+def load_state(slot: tl.tensor, NODES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A slot's `State`, once for each node."""
+    first = slot + tl.zeros([NODES], tl.int32)
+    return tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
+
+
+@triton.jit
+def store_state(
+    first: tl.tensor,
+    marks: tl.tensor,
+    begun: tl.tensor,
+    spent: tl.tensor,
+    at: tl.tensor,
+    used: tl.tensor | None,
+) -> None:
+    """Each node's `State`, from its address `first` [N] on."""
+    tl.store(first, marks, used)
+    tl.store(first + 1, begun, used)
+    tl.store(first + 2, spent, used)
+    tl.store(first + 3, at, used)
+
+
+@triton.jit
 def places_in(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
     """For each `token` [N], a bit per place of `pattern` that holds it."""
     lane = tl.arange(0, 64).to(tl.int64)
@@ -74,18 +97,12 @@ def _advance(
     token = tl.load(tokens + first + node, used & (first >= 0), 0).to(tl.int64)
     in_markers, in_close = places_in(slot + _MARKERS, token), places_in(slot + _CLOSE, token)
 
-    root = slot + 0 * node
-    marks0, begun0, spent0, at0 = (
-        tl.load(root),
-        tl.load(root + 1),
-        tl.load(root + 2),
-        tl.load(root + 3),
-    )
+    marks0, begun0, spent0, at0 = load_state(slot, NODES)
     marks, begun, spent, at = read_token(slot, marks0, begun0, spent0, at0, in_markers, in_close)
     if first_child is None:
         marks, begun = tl.where(first < 0, marks0, marks), tl.where(first < 0, begun0, begun)
         spent, at = tl.where(first < 0, spent0, spent), tl.where(first < 0, at0, at)
-        out = root
+        out = slot + 0 * node
     else:
         child = tl.load(first_child + row * nodes + node, used, -1)[None, :] == node[:, None]
         sibling = tl.load(next_sibling + row * nodes + node, used, -1)[None, :] == node[:, None]
@@ -102,10 +119,7 @@ def _advance(
         out = reached + (job * nodes + node) * _RULES
     forced = tl.load(slot + _CLOSE + at, used & (spent >= tl.load(slot + _RULES)), -1)
     tl.debug_barrier()  # every warp has read the slot before one writes it
-    tl.store(out, marks, used)
-    tl.store(out + 1, begun, used)
-    tl.store(out + 2, spent, used)
-    tl.store(out + 3, at, used)
+    store_state(out, marks, begun, spent, at, used)
     return forced
 
 

@@ -4,27 +4,10 @@ import triton
 import triton.language as tl
 
 from sglang_ext.srt.layers.thinking import rules
-from sglang_ext.srt.layers.thinking.kernels import places_in, read_token
+from sglang_ext.srt.layers.thinking.kernels import load_state, places_in, read_token, store_state
 
 _WORDS, _RULES = tl.constexpr(rules.WORDS), tl.constexpr(rules.RULES_AT)
 _MARKERS, _CLOSE = tl.constexpr(rules.MARKERS_AT), tl.constexpr(rules.CLOSE_AT)
-
-
-@triton.jit
-def _load_state(slot: tl.tensor) -> tuple[tl.tensor, ...]:
-    first = slot + tl.arange(0, 1)
-    return tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
-
-
-@triton.jit
-def _store_state(
-    slot: tl.tensor, marks: tl.tensor, begun: tl.tensor, spent: tl.tensor, at: tl.tensor
-) -> None:
-    first = slot + tl.arange(0, 1)
-    tl.store(first, marks)
-    tl.store(first + 1, begun)
-    tl.store(first + 2, spent)
-    tl.store(first + 3, at)
 
 
 @triton.jit
@@ -63,7 +46,7 @@ def amend_paths(
     index = tl.load(slots + row).to(tl.int64)
     if index >= 0:
         slot, path = words + index * _WORDS, accept_index + row * depth
-        marks, begun, spent, at = _load_state(slot)
+        marks, begun, spent, at = load_state(slot, 1)
         token = tl.load(drafts + row * nodes).to(tl.int64)
         accepted, kept = tl.load(lengths + row).to(tl.int32), tl.full([], 0, tl.int32)
         instead = tl.full([], -1, tl.int64)
@@ -72,7 +55,7 @@ def amend_paths(
             token = tl.load(tokens + tl.load(path + kept)).to(tl.int64)
             instead, kept = tl.where(forced == token, -1, forced), kept + 1
         tl.debug_barrier()  # every thread has read what one is about to write
-        _store_state(slot, marks, begun, spent, at)
+        store_state(slot + tl.arange(0, 1), marks, begun, spent, at, None)
         if instead >= 0:
             tl.store(tokens + tl.load(path + kept - 1), instead)
             tl.store(lengths + row, kept)
@@ -101,7 +84,7 @@ def choose_paths(
     row = tl.program_id(0)
     index, root = tl.load(slots + row).to(tl.int64), row.to(tl.int64) * nodes
     slot, path = words + tl.maximum(index, 0) * _WORDS, accept_index + row * depth
-    marks, begun, spent, at = _load_state(slot)
+    marks, begun, spent, at = load_state(slot, 1)
     for each in range(nodes):
         tl.store(tokens + root + each, 0)
     tl.debug_barrier()  # the slot is read, and the tokens are cleared, before either is written
@@ -121,4 +104,4 @@ def choose_paths(
     for place in range(kept, depth):
         tl.store(path + place, -1)
     if index >= 0:
-        _store_state(slot, marks, begun, spent, at)
+        store_state(slot + tl.arange(0, 1), marks, begun, spent, at, None)
