@@ -18,13 +18,11 @@ from unittest.mock import patch
 
 import torch
 import triton
-from benchmark import header, row
 from triton.backends.compiler import GPUTarget
 
-from sglang_ext.srt.layers import guidance, remasking
+from sglang_ext.srt.layers import accepted_rows, device, guidance, remasking
 from sglang_ext.srt.layers.logprobs import fused, head, records
-from sglang_ext.srt.layers.remasking import launchers, unmasker
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, paths
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
 
 # Compute capability, and KiB of shared memory for a block, from the CUDA programming guide.
 CARDS = {
@@ -73,17 +71,7 @@ class AbsentCard:
         pass
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        return lambda *call: check_launch(source, call[9:])
-
-
-def check_launch(source: Any, arguments: tuple[Any, ...]) -> None:
-    """`layers.launch` picks compiled kernels by its own keys, so each must suit its arguments."""
-    for index, (name, value) in enumerate(zip(source.signature, arguments, strict=True)):
-        constant = source.constants.get((index,), value)
-        number = value.data_ptr() if isinstance(value, torch.Tensor) else value
-        aligned = ["tt.divisibility", 16] not in source.attrs.get((index,), []) or number % 16 == 0
-        if not aligned or (constant is not value and constant != value):
-            raise SystemExit(f"{source.name} was compiled for another {name}")
+        return lambda *call: None
 
 
 def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -> None:
@@ -91,7 +79,7 @@ def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -
     records.warm_up(VOCAB, "cpu", speculative=True)
     guidance.warm_up(VOCAB, "cpu")
     table.warm_up(VOCAB, NODES)
-    paths.warm_up(table)
+    accepted_rows(torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32), 1)
     remasking.warm_up(VOCAB, BLOCK, 7, "cpu", torch.float32)
 
 
@@ -113,25 +101,17 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
     kept = records.Accepted(
         integers(requests, NODES, dtype=torch.int32), integers(requests, dtype=torch.int32)
     )
-    scorer = records.StepScorer(torch.ones(requests), k, integers(requests, k))
-    tape = torch.empty(1, dtype=torch.int32)
-    for turn, dtype in enumerate([torch.int32, torch.int64]):
-        scorer(logits[:requests], integers(requests, dtype=dtype), None, tape, turn)
-    scorer(logits[:requests], integers(requests), None, tape, 2, greedy=True)
-    scorer(logits, integers(len(logits), dtype=torch.int32), kept, tape, 3)
+    asked = records.Settings(torch.ones(requests), k, integers(requests, k))
+    for dtype in torch.int32, torch.int64:
+        records.step_records(logits[:requests], integers(requests, dtype=dtype), asked)
+        records.step_records(logits, integers(len(logits), dtype=dtype), asked, kept)
 
     guidance.mix_pairs(logits, integers(requests, 2), torch.ones(requests))
 
     table.force(logits[:requests], integers(requests), jobs)
-    table.choose_greedily(logits[:requests], integers(requests), jobs)
     links = integers(requests, NODES)
     table.force(logits, integers(len(logits)), jobs, DraftTree(links, links))
     table.commit(jobs, *kept)
-    drafts, slots = integers(len(logits)), integers(requests)
-    paths.choose(table, slots, drafts, DraftTree(links, links), drafts, NODES)
-    paths.amend(
-        table, slots, drafts, paths.Verified(integers(len(logits), dtype=torch.int32), *kept)
-    )
 
     settings = remasking.Settings(remasking.STRATEGIES[1], 2, 0.9, 0.3, 0.7, k, 0.9, 0)
     tokens = integers(requests, BLOCK)
@@ -150,10 +130,9 @@ def take_gpu_paths(card: AbsentCard) -> None:
         tiling = head._tiling(torch.device("cuda"))
     triton.runtime.driver.set_active(card)
     for module, name, value in (
-        (torch.Tensor, "is_cuda", True),
+        (device, "KERNEL_DEVICES", {"cpu"}),
         (head, "_tiling", lambda _: tiling),
         (fused, "_float32_matmul", lambda rows, weight: torch.empty(len(rows), len(weight))),
-        (unmasker, "_backend", lambda _: launchers),
     ):
         patch.object(module, name, value).start()
 
@@ -171,9 +150,11 @@ def main() -> None:
 
     warm_up(weight, options, table)
     print(f"{args.card}, Triton {triton.__version__}")
-    header("Kernel", "Variants", "Most registers", "Most stack, bytes", "Most shared memory, KiB")
+    print("\n| Kernel | Variants | Most registers | Most stack, bytes | Most shared memory, KiB |")
+    print("|---" * 5 + "|")
     for name, variants in card.loaded.items():
-        row(name, len(variants), *map(max, zip(*variants, strict=True)))
+        cells = name, len(variants), *map(max, zip(*variants, strict=True))
+        print("|", " | ".join(map(str, cells)), "|")
 
     card.loaded.clear()
     score(weight, options)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import httpx
+import msgspec
 import numpy as np
-import orjson
 
 from sglang_ext import wire
+from sglang_ext.srt import compat
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,7 @@ async def async_score(
     if not hasattr(manager, "generate_request"):
         raise TypeError(f"expected an Engine, a TokenizerManager or a URL, not {engine_or_url!r}")
     if not hasattr(manager, "ext_scorer"):
+        compat.require()
         raise RuntimeError("this engine runs without the sglang-ext plugin" + _WHY_NO_PLUGIN)
     async with asyncio.timeout(timeout):
         reply = await manager.ext_scorer.score(_body(items, options) | {"encoding": "json"})
@@ -108,9 +110,10 @@ class _Call:
         def plain(value: Any) -> Any:
             return wire.encode(value) if isinstance(value, np.ndarray) else value.tolist()
 
+        body = _body(items, options) | {"encoding": "base64"}
         try:
-            self.body = orjson.dumps(_body(items, options) | {"encoding": "base64"}, default=plain)
-        except orjson.JSONEncodeError as error:
+            self.body = msgspec.json.encode(body, enc_hook=plain)
+        except (AttributeError, TypeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"the request cannot be sent as JSON: {error}") from None
         self.root = url.rstrip("/").removesuffix("/v1")
         self.url, self.routed = f"{self.root}/v1/logprobs", self._known.get(self.root)
@@ -131,12 +134,12 @@ class _Call:
             "sampling_params": {"max_new_tokens": 0},
             "extra_key": wire.CALL_PREFIX + self.body.decode(),
         }
-        content = orjson.dumps(carrier)
+        content = msgspec.json.encode(carrier)
         return {"url": f"{self.root}/generate", "content": content, "headers": self.headers}
 
     def read(self, response: httpx.Response) -> list[Score]:
         status = response.status_code
-        reply = orjson.loads(response.content) if status == httpx.codes.OK else {}
+        reply = msgspec.json.decode(response.content) if status == httpx.codes.OK else {}
         if "results" in reply:
             self._known[self.root] = bool(self.routed)
             return [Score(**wire.decode_arrays(result)) for result in reply["results"]]

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import pybase64
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 
 PRIVATE_PREFIX = "_ext_"
@@ -26,12 +25,6 @@ def _array_form(value: object) -> object:
     if not isinstance(value, bool) and value != "base64":
         raise ValueError('must be true, false or "base64"')
     return value
-
-
-def _packed_ids(value: object) -> np.ndarray:
-    if not isinstance(value, str):
-        raise ValueError("must be int32 values in base64")
-    return np.frombuffer(pybase64.b64decode(value, validate=True), "<i4")
 
 
 def _is_id(value: object) -> bool:
@@ -68,11 +61,6 @@ def _exits(value: object) -> list[str | list[int]]:
 Marker = Annotated[str | list[int] | None, PlainValidator(_marker)]
 
 
-def pack_ids(ids: np.ndarray) -> str:
-    """Ids in the flat form that `custom_params` can carry."""
-    return pybase64.b64encode_as_string(ids.astype("<i4").tobytes())
-
-
 class StrictModel(BaseModel):
     model_config = ConfigDict(
         frozen=True, strict=True, extra="forbid", arbitrary_types_allowed=True
@@ -102,45 +90,19 @@ class Params(StrictModel):
     block_length: int | None = Field(None, ge=1, lt=2**31)
     return_unmask_steps: bool = False
 
-    # A token that is scored after the prompt and never fed, so an item may fill the window.
-    last_token: int | None = Field(None, alias="_ext_last_token", ge=0)
-    # Candidates for each scored token, flattened.
-    candidate_ids: Annotated[np.ndarray | None, BeforeValidator(_packed_ids)] = Field(
-        None, alias="_ext_candidate_ids"
-    )
-    # The chat route builds its own logprobs from SGLang's lists, and cannot serialise numpy.
-    for_chat: bool = Field(False, alias="_ext_for_chat")
-    # The completions route echoes the prompt, and with `hide_top` it was asked for no alternatives.
-    for_echo: bool = Field(False, alias="_ext_for_echo")
-    hide_top: bool = Field(False, alias="_ext_hide_top")
-    # The chat route continues an assistant's message, whose thinking may be over.
-    continued: bool = Field(False, alias="_ext_continued")
-
-    # The rest is set on the way to the scheduler, by a tokenizer manager that has our hooks.
-    understood: bool = Field(False, alias="_ext_understood")
-    # Whether the request came with no `custom_params`, which the scheduler then restores.
-    alone: bool = Field(False, alias="_ext_alone")
-    # A budget's rules as ids, and where the prompt leaves them.
-    thought: str | None = Field(None, alias="_ext_thought")
-
 
 DEFAULTS = Params.model_validate({})
-PUBLIC_KEYS = frozenset(
-    {"negative_messages"} | {name for name, field in Params.model_fields.items() if not field.alias}
-)
-
-
-def is_ours(key: object) -> bool:
-    return key in PUBLIC_KEYS or (isinstance(key, str) and key.startswith(PRIVATE_PREFIX))
+PUBLIC_KEYS = frozenset({"negative_messages", *Params.model_fields})
 
 
 def parse(custom_params: Mapping[str, Any] | None) -> Params:
     """Our keys, checked. A null stands for the default."""
-    ours = {
-        key: value
-        for key, value in (custom_params or {}).items()
-        if is_ours(key) and value is not None
-    }
+    ours = {}
+    for key, value in (custom_params or {}).items():
+        if key in PUBLIC_KEYS and value is not None:
+            ours[key] = value
+        elif isinstance(key, str) and key.startswith(PRIVATE_PREFIX):
+            raise ValueError(f"{key!a} is private to sglang-ext")
     if "negative_messages" in ours:
         raise ValueError("negative_messages belongs at the top level of a chat request")
     try:

@@ -1,4 +1,4 @@
-"""The body of `POST /v1/logprobs`. Checks that need the model are in `srt.managers.endpoint`."""
+"""The body of `POST /v1/logprobs`. Checks that need the model are in `score_service`."""
 
 from array import array
 from collections.abc import Sequence

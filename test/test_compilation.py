@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import ROOT, run_program
+from support.harness import ROOT, run_program
 
 SOURCES = "".join(path.read_text() for path in ROOT.glob("sglang_ext/srt/layers/**/*kernels.py"))
 

@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from sglang_ext.srt.managers.guidance.pairs import Pairs, joint_need, most_new_tokens
+from sglang_ext.srt.managers.scheduler.guidance.pairs import Pairs, joint_need, most_new_tokens
 
 POOL, CHUNK = 40, 5
 

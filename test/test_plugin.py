@@ -1,5 +1,6 @@
-"""The table of hooks, the start-up check, and what an import loads."""
+"""The table of hooks, and the start-up check."""
 
+import ast
 import inspect
 import os
 import pkgutil
@@ -7,16 +8,21 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import hooked_sources
 import pytest
 import torch
+from support.harness import ROOT
 
 from sglang_ext import platform, plugin
+from sglang_ext.srt import compat
+from sglang_ext.srt.compat import api, targets
 
+pytestmark = pytest.mark.each_release
 HOOKS = [
     (target, f"{package}.{hook}")
     for table, package in [
-        (plugin.FEATURE_HOOKS, "sglang_ext.srt.hooks"),
-        (plugin.PLATFORM_HOOKS, "sglang_ext.platform"),
+        (api.FEATURE_HOOKS, "sglang_ext.srt.hooks"),
+        (targets.PLATFORM_HOOKS, "sglang_ext.platform"),
     ]
     for target, hook in table.items()
 ]
@@ -28,7 +34,7 @@ def test_each_target_is_hooked_once():
 
 @pytest.mark.parametrize(("target", "hook"), HOOKS)
 def test_a_hook_takes_its_targets_required_arguments(target, hook):
-    parameters = inspect.signature(getattr(*plugin._locate(target))).parameters.values()
+    parameters = inspect.signature(getattr(*plugin.locate(target))).parameters.values()
     required = [
         p
         for p in parameters
@@ -43,10 +49,40 @@ def test_a_hook_takes_its_targets_required_arguments(target, hook):
     assert signature.bind("original", *by_position, **by_name).arguments
 
 
-def test_another_sglang_stops_the_start(monkeypatch):
-    monkeypatch.setattr(plugin, "version", lambda _: "0.5.24")
-    with pytest.raises(SystemExit, match=r"needs SGLang 0\.5\.23, and 0\.5\.24 is installed"):
-        plugin.register()
+def test_every_hooked_function_is_the_listed_releases():
+    assert hooked_sources.differences(compat.installed()) == []
+
+
+def test_a_changed_function_is_named(monkeypatch):
+    def pause_generation(self, recv_req):
+        pass
+
+    monkeypatch.setattr(api.Scheduler, "pause_generation", pause_generation)
+    monkeypatch.setattr(api.Scheduler, "run_batch", lambda self: None)
+    assert hooked_sources.differences(compat.installed()) == [
+        f"sglang.{targets.SCHEDULER}.pause_generation: its source differs",
+        f"sglang.{targets.SCHEDULER}.run_batch: its signature differs",
+    ]
+
+
+def test_every_release_has_a_module_with_the_same_functions():
+    def functions(release):
+        path = ROOT / f"sglang_ext/srt/compat/v{release.replace('.', '_')}.py"
+        nodes = [node for node in ast.parse(path.read_text()).body if hasattr(node, "args")]
+        return [(node.name, ast.unparse(node.args)) for node in nodes]
+
+    first, *others = map(functions, compat.RELEASES)
+    assert first and all(other == first for other in others)
+
+
+def test_only_compat_asks_for_the_release():
+    words = "installed()", "__version__", 'version("sglang")', '"0.5.23"', '"1.0.1"'
+    asking = {
+        path.parent.name
+        for path in ROOT.glob("sglang_ext/**/*.py")
+        if any(word in path.read_text() for word in words)
+    }
+    assert asking == {"compat"}
 
 
 def test_a_missing_target_stops_the_start():
@@ -73,19 +109,10 @@ def test_the_cpu_platform_stands_aside(monkeypatch):
     assert platform.activate() is None
 
 
-@pytest.mark.parametrize(
-    ("module", "absent"),
-    [("sglang_ext", "{'torch', 'sglang'}"), ("sglang_ext.srt.layers", "{'sglang'}")],
-)
-def test_an_import_stays_light(module, absent):
-    code = f"import sys, {module}; print({absent} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
 def test_only_a_plain_head_is_fused():
     from sglang.srt.layers.logits_processor import LogitsProcessor
 
-    from sglang_ext.srt.managers.heads import is_fusable
+    from sglang_ext.srt.managers.scheduler.lm_head import is_fusable
 
     class Overriding(LogitsProcessor):
         def _compute_lm_head(self, *args, **kwargs):
@@ -94,7 +121,10 @@ def test_only_a_plain_head_is_fused():
     def processor(kind):
         made = kind.__new__(kind)
         vars(made).update(
-            use_attn_tp_group=False, do_tensor_parallel_all_gather_dp_attn=False, logit_scale=None
+            _lm_head_vp_group=None,
+            use_attn_tp_group=False,
+            do_tensor_parallel_all_gather_dp_attn=False,
+            logit_scale=None,
         )
         return made
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
 
 from sglang_ext import wire
+from sglang_ext.srt.managers.tokenizer import json_pieces
 
 
 @given(arrays(integer_dtypes() | floating_dtypes(), array_shapes(min_side=0, max_dims=2)))
@@ -44,7 +45,7 @@ def test_a_bad_array_is_a_value_error(change):
         wire.decode(wire.encode(np.arange(2)) | change)
 
 
-class Slices(wire.LazyList):
+class Slices(json_pieces.LazyList):
     def __init__(self, parts):
         self.parts = parts
 
@@ -73,8 +74,8 @@ def containers(inner):
 
 @given(st.recursive(leaves, containers, max_leaves=8), st.integers(1, 40), st.integers(1, 9))
 def test_pieces_join_to_the_json(value, piece_bytes, slice_values):
-    with mock.patch.multiple(wire, PIECE_BYTES=piece_bytes, _SLICE_VALUES=slice_values):
-        pieces = list(wire.json_pieces(value))
+    with mock.patch.multiple(json_pieces, PIECE_BYTES=piece_bytes, _SLICE_VALUES=slice_values):
+        pieces = list(json_pieces.split(value))
     assert json.loads(b"".join(pieces)) == json.loads(json.dumps(value, default=plain))
     assert all(len(piece) >= piece_bytes for piece in pieces[:-1])
     assert len(pieces[-1]) < piece_bytes

@@ -8,8 +8,9 @@ from typing import Any
 import httpx
 
 from sglang_ext import plugin
-from sglang_ext.cli.engine import started
+from sglang_ext.cli.engine import add_verbose_flag, started
 from sglang_ext.client import score
+from sglang_ext.srt import compat
 
 _PACKAGES = "sglang-ext", "sglang", "torch", "triton", "flashinfer-python", "sglang-kernel"
 
@@ -25,6 +26,7 @@ def add_command(commands: Any) -> None:
         metavar="KEY",
         help="the server's key (default: $SGLANG_API_KEY)",
     )
+    add_verbose_flag(parser)
     parser.set_defaults(run=run)
 
 
@@ -41,23 +43,26 @@ def run(args: argparse.Namespace) -> None:
     if args.model is None:
         print("head: give --model or --url")
         return
-    with started(args.model) as engine:
+    with started(args.model, args.verbose) as engine:
         info = engine.get_server_info()
     _scheduler(info)
 
 
 def _hooks() -> None:
+    compat.require()
     import torch
     from sglang.srt.platforms import current_platform
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    from sglang_ext.srt.compat.api import FEATURE_HOOKS
+
     gpu = torch.cuda.is_available()
     print(f"device: {torch.cuda.get_device_name() if gpu else current_platform.device_type}")
     print(f"hooks applied: {len(plugin.applied)}")
     for target in plugin.applied:
         print(f"  sglang.{target}")
-    if not plugin.FEATURE_HOOKS.keys() <= set(plugin.applied):
+    if not FEATURE_HOOKS.keys() <= set(plugin.applied):
         raise RuntimeError("the features are off: check SGLANG_EXT_DISABLE and SGLANG_PLUGINS")
 
 

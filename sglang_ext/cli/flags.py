@@ -5,6 +5,7 @@ import itertools
 import os
 from typing import Any
 
+from sglang_ext.cli.engine import add_verbose_flag
 from sglang_ext.protocol import MAX_TOP_K, parse_request
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -35,6 +36,7 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="the server's key (default: $SGLANG_API_KEY)",
     )
     flag("--lora-path", metavar="NAME", help="an adapter that the server has loaded")
+    add_verbose_flag(group)
 
     flag = parser.add_argument_group("scoring").add_argument
     flag(
@@ -53,6 +55,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
     flag = parser.add_argument_group("output").add_argument
     flag("--output", metavar="OUT", help="JSON Lines, or OUT.parquet (default: standard output)")
+    flag("--table", action="store_true", help="print a short table in place of JSON Lines")
     flag("--resume", action="store_true", help="keep the results in OUT, and score the rest")
     flag("--html", metavar="PAGE", help="also write a page of tokens coloured by logprob")
 
@@ -84,6 +87,8 @@ def check(args: argparse.Namespace) -> None:
         raise ValueError("--stride must be at least 1")
     if args.window is not None and args.stride is None:
         raise ValueError("--window needs --stride")
+    if args.table and args.output:
+        raise ValueError("--table prints its results, and cannot be combined with --output")
     if args.resume and not args.output:
         raise ValueError("--resume needs --output")
     outputs = {"--output": args.output, "--html": args.html}

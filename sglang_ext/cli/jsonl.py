@@ -15,6 +15,11 @@ from sglang_ext.cli.lines import Line
 from sglang_ext.client import Score
 
 
+def open_stdout() -> IO[bytes]:
+    """A copy, since an Engine's own printing is turned away from descriptor 1."""
+    return open(os.dup(1), "wb")
+
+
 class Writer:
     """Writes to `path`, or to standard output."""
 
@@ -46,7 +51,8 @@ class Writer:
             return
         if self.path and self.kept:
             os.truncate(self.path, self.kept)
-        self.file = stack.enter_context(open(self.path or os.dup(1), "ab" if self.kept else "wb"))  # noqa: SIM115
+        mode = "ab" if self.kept else "wb"
+        self.file = stack.enter_context(open(self.path, mode) if self.path else open_stdout())  # noqa: SIM115
 
     def write(self, lines: Sequence[Line], results: Sequence[Score]) -> None:
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import itertools
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,7 +14,7 @@ import numpy as np
 import orjson
 from tqdm import tqdm
 
-from sglang_ext.cli import flags, jsonl, lines, resume, stride
+from sglang_ext.cli import flags, jsonl, lines, resume, stride, table
 from sglang_ext.cli.engine import started
 from sglang_ext.cli.lines import Line
 from sglang_ext.cli.page import Page
@@ -45,8 +44,7 @@ class Totals:
             self.logprob += result.sum_logprob
 
     def __str__(self) -> str:
-        loss = -self.logprob / self.tokens
-        perplexity = math.exp(loss) if loss < 700 else math.inf
+        perplexity = table.perplexity(self.logprob, self.tokens)
         return (
             f"{self.items} items, {self.tokens} tokens, perplexity {perplexity:.3f} per token, "
             f"greedy accuracy {self.greedy / self.items:.4f} ({self.greedy} of {self.items})"
@@ -96,6 +94,8 @@ def _count(args: argparse.Namespace, source: IO[bytes]) -> int | None:
 
 
 def _writer(args: argparse.Namespace, source: IO[bytes]) -> Any:
+    if args.table:
+        return table.Writer()
     if not lines.is_parquet(args.output or ""):
         return jsonl.Writer(args.output)
     if not args.output.lower().endswith(lines.suffix(args.output)):
@@ -152,5 +152,5 @@ def _served(args: argparse.Namespace) -> Iterator[Served]:
     if args.url:
         yield Remote(args.url, args.api_key)
     else:
-        with started(args.model) as engine:
+        with started(args.model, args.verbose) as engine:
             yield Local(engine)

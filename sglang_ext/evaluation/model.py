@@ -18,6 +18,7 @@ from sglang_ext.client import Score
 from sglang_ext.evaluation import calls
 from sglang_ext.evaluation.sampling import sampling_params
 from sglang_ext.evaluation.served import Ids, Local, Remote, Served
+from sglang_ext.srt import compat
 
 logger = logging.getLogger(__name__)
 
@@ -232,6 +233,7 @@ def _attach(
 
 def _start(model: str, device: str, options: dict[str, Any]) -> Served:
     """SGLang shuts the Engine down when the process ends."""
+    compat.require()
     import sglang
 
     if device != _DEFAULT_DEVICE:

@@ -94,7 +94,7 @@ class Remote(Served):
 class Local(Served):
     @property
     def context_len(self) -> int:
-        return self.target.tokenizer_manager.context_len
+        return self.target.tokenizer_manager.model_config.context_len
 
     def model_info(self) -> dict[str, Any]:
         tokenizer = self.target.server_args.tokenizer_path

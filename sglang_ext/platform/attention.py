@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from sglang_ext.srt.compat.api import TorchNativeAttnBackend, cached_kv, store_kv
 
 
 def forward_extend(
@@ -24,12 +24,9 @@ def forward_extend(
     """A verify step's drafts follow `seq_lens`, and see what their request's mask allows."""
     if not forward_batch.forward_mode.is_target_verify():
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache)
-    pool, tree = backend.token_to_kv_pool, forward_batch.spec_info
     if save_kv_cache:
-        pool.set_kv_buffer(
-            layer, KVWriteLoc(forward_batch.out_cache_loc, backend.swa_out_cache_loc), k, v
-        )
-    keys, values = pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+        store_kv(backend, layer, forward_batch.out_cache_loc, k, v)
+    (keys, values), tree = cached_kv(backend, layer), forward_batch.spec_info
     nodes, window = tree.draft_token_num, layer.sliding_window_size
     queries = q.reshape(-1, nodes, layer.tp_q_head_num, layer.qk_head_dim).transpose(1, 2)
     tables = backend.req_to_token_pool.req_to_token

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.lora.utils import get_lm_head_pruned_lens
 from torch.overrides import TorchFunctionMode
+
+from sglang_ext.srt.compat.api import get_lm_head_pruned_lens
 
 
 class _NoPinning(TorchFunctionMode):

@@ -1,1 +1,1 @@
-"""What runs inside SGLang: the mathematics, its adapters and the hooks."""
+"""What runs inside SGLang: the hooks, the adapters, the mathematics and `compat`."""

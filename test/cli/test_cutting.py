@@ -3,10 +3,10 @@
 import pytest
 import tokenizers
 import transformers
-from harness import GPT2
 from hypothesis import given
 from hypothesis import strategies as st
 from lm_eval.utils import get_rolling_token_windows
+from support.harness import GPT2
 
 from sglang_ext.cli.pieces import Pieces
 from sglang_ext.cli.stride import spans

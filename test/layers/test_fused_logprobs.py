@@ -8,9 +8,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.devices import use_kernels
 
 from sglang_ext.srt.layers import VocabShard, fused_logprobs
-from sglang_ext.srt.layers.logprobs import fused, head, stored
+from sglang_ext.srt.layers.logprobs import fused, head
+from sglang_ext.srt.layers.logprobs import reference as twin
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -26,7 +28,7 @@ def sweep_as_before_hopper(monkeypatch):
 @pytest.fixture(params=["torch", "sweep", "plain sweep", "scan"])
 def backend(request, monkeypatch):
     """PyTorch; the fused sweeps; and the kernels' own choice, which for a few rows is the scan."""
-    monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param != "torch")
+    use_kernels(monkeypatch, request.param != "torch")
     if "sweep" in request.param:
         monkeypatch.setattr(fused, "_FEW_ROWS", 0)
     if request.param == "plain sweep":
@@ -170,7 +172,7 @@ def test_a_nan_row_stays_in_its_row(backend):
 
 def test_chunks_of_rows(backend, monkeypatch):
     monkeypatch.setattr(head, "_MAX_ROWS", 4)
-    monkeypatch.setattr(stored, "_BLOCK_ELEMENTS", 1200)
+    monkeypatch.setattr(twin, "_BLOCK_ELEMENTS", 1200)
     hidden, weight, targets = inputs(11, 64, 300, levels=4)
     temperature = torch.linspace(0.5, 2, 11, device=DEVICE)
     out = fused_logprobs(

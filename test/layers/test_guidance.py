@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.devices import use_kernels
 
 from sglang_ext.srt.layers.guidance import mix_pairs
-from sglang_ext.srt.layers.logprobs import fused
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 
 @pytest.fixture(params=["torch", "triton"])
 def backend(request, monkeypatch):
-    monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param == "triton")
+    use_kernels(monkeypatch, request.param == "triton")
 
 
 @given(

@@ -9,16 +9,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+from support.devices import use_kernels
 
 from sglang_ext.srt.layers.remasking import (
     STRATEGIES,
     Settings,
     Unmasker,
     launchers,
-    twin,
-    unmasker,
     warm_up,
 )
+from sglang_ext.srt.layers.remasking import reference as twin
 from sglang_ext.srt.layers.remasking.settings import upload
 
 GPU = torch.cuda.is_available()
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 
 @pytest.fixture(params=[twin, launchers], ids=["torch", "kernels"])
 def backend(request, monkeypatch):
-    monkeypatch.setattr(unmasker, "_backend", lambda _: request.param)
+    use_kernels(monkeypatch, request.param is launchers)
     return request.param
 
 
@@ -277,8 +277,8 @@ def test_kernels_draw_what_the_twin_draws(monkeypatch):
         for seed, (k, p) in enumerate(filters)
     ]
     logits, tokens = gaussian(len(requests) * block, WIDE).bfloat16().float(), []
-    for backend in twin, launchers:
-        monkeypatch.setattr(unmasker, "_backend", lambda _, backend=backend: backend)
+    for kernels in False, True:
+        use_kernels(monkeypatch, kernels)
         tokens.append(draw(logits, requests, step=2, start=2**33)[..., 0])
     assert torch.equal(*tokens)
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.devices import use_kernels
 
 from sglang_ext.srt.layers import accepted_rows
-from sglang_ext.srt.layers.logprobs import accepted, fused
-from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
+from sglang_ext.srt.layers.logprobs.records import Accepted, Settings, step_records
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -19,10 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 
 @pytest.fixture(params=["torch", "kernels"])
 def backend(request, monkeypatch):
-    chosen = accepted._with_torch if request.param == "torch" else accepted._with_kernel
-    monkeypatch.setattr(accepted, "_with_torch", chosen)
-    monkeypatch.setattr(accepted, "_with_kernel", chosen)
-    monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param == "kernels")
+    use_kernels(monkeypatch, request.param == "kernels")
 
 
 def ints(values, dtype=torch.int32):
@@ -59,12 +56,6 @@ def test_more_requests_than_a_block(backend):
     check_accepted([(4, index % 5) for index in range(270)], spare=7)
 
 
-def test_the_kernel_also_takes_counts_of_kept_rows():
-    starts, cu, indices = ints([0, 4, 8, 12]), ints([9] * 4), ints([9] * 8)
-    accepted._launch(starts, ints([2, 0, 4]), cu, indices, counts_kept=True)
-    assert cu.tolist() == [0, 2, 2, 6] and indices.tolist() == [0, 1, 8, 9, 10, 11, -1, -1]
-
-
 def test_mismatched_shapes_are_refused():
     with pytest.raises(ValueError, match="num_rejected"):
         accepted_rows(ints([0, 3]), ints([1, 0]), 3)
@@ -91,12 +82,9 @@ def test_records_of_accepted_rows(backend, k, width):
     shape = (40, width, 151936) if GPU else (3, width, 5003)
     logits, tokens, temperatures, candidates, tree, kept = step(*shape)
     rows = tree.rows[kept].long()
-    scorer = StepScorer(temperatures, k, candidates)
-    scorer(logits.nan_to_num(), tokens)  # an earlier step of another form leaves nothing behind
-    tape = torch.full((3, *kept.shape, 8 + 2 * k), -7, dtype=torch.int32, pin_memory=GPU)
-    inputs = (logits[rows], tokens[rows], None) if width == 1 else (logits, tokens, tree)
-    records = scorer(*inputs, tape, turn=1)[kept]
-    assert torch.equal(records.cpu(), tape[1, kept.cpu()]) and (tape[::2] == -7).all()
+    logits, tokens = (logits[rows], tokens[rows]) if width == 1 else (logits, tokens)
+    rows, tree = (rows.sort().values, None) if width == 1 else (rows, tree)
+    records = step_records(logits, tokens, Settings(temperatures, k, candidates), tree)[kept]
 
     request, token = kept.nonzero()[:, 0], tokens[rows, None].long()
     expected = (logits[rows].double() / temperatures[request, None]).log_softmax(1)
@@ -118,31 +106,28 @@ def test_records_of_accepted_rows(backend, k, width):
     torch.testing.assert_close(found, torch.cat(values, 1), atol=1e-4, rtol=0)
 
 
-def test_a_greedy_step_finds_its_own_tokens(backend):
-    logits, _, temperatures, candidates, *_ = step(3, 1, 151936 if GPU else 5003)
-    logits[1, [4099, 70, 4500]] = 50
-    best, scorer = logits.argmax(1), StepScorer(temperatures, 4, candidates)
-    expected, tokens = scorer(logits, best).clone(), torch.full_like(best, -1)
-    for _ in range(2):
-        assert torch.equal(scorer(logits, tokens, greedy=True), expected)
-    assert torch.equal(tokens, best) and tokens[1] == 70
+def test_logits_whose_columns_lie_apart(backend):
+    logits, tokens, temperatures, candidates, *_ = step(3, 1, 5003)
+    settings = Settings(temperatures, 4, candidates)
+    found = step_records(logits.T.contiguous().T, tokens, settings)
+    assert torch.equal(found, step_records(logits, tokens, settings))
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_a_step_makes_no_host_sync_and_replays_in_a_graph():
     logits, tokens, temperatures, candidates, tree, kept = step(8, 4, 151936)
-    captured, fresh = (StepScorer(temperatures, 20, candidates) for _ in range(2))
-    captured(logits, tokens, tree)
+    call = logits, tokens, Settings(temperatures, 20, candidates), tree
+    step_records(*call)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        replayed = captured(logits, tokens, tree)
+        replayed = step_records(*call)
     tree.lengths.clamp_(max=2)
     kept[:, 2:] = False
     logits.mul_(2)
     graph.replay()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        eager = fresh(logits, tokens, tree)
+        eager = step_records(*call)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(replayed[kept], eager[kept])

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from budgeted import forced_tokens
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.budgeted import forced_tokens
+from support.devices import use_kernels
 
-from sglang_ext.srt.layers.logprobs import fused
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Rules, State, paths
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Rules, State
 
 GPU = torch.cuda.is_available()
 DEVICE, VOCAB = "cuda" if GPU else "cpu", 4
@@ -26,7 +26,7 @@ rules = st.builds(
 
 @pytest.fixture(params=["torch", "triton"])
 def backend(request, monkeypatch):
-    monkeypatch.setattr(fused, "has_kernels", lambda *_: request.param == "triton")
+    use_kernels(monkeypatch, request.param == "triton")
 
 
 def tensor(values):
@@ -120,109 +120,12 @@ def test_the_device_agrees_with_the_history(backend, data, nodes):
             table.commit(jobs, tensor(accepted).int(), tensor(lengths).int())
 
 
-class Batch:
-    """Three requests just after their prefill. Those in `budgeted` rows have a budget."""
-
-    def __init__(self, data, budgeted):
-        self.table, self.requests, self.outputs = BudgetTable(4, DEVICE), {}, [[0], [0], [0]]
-        self.slots = tensor([slot if row in budgeted else -1 for row, slot in enumerate((3, 2, 0))])
-        for row in budgeted:
-            own, prompt = data.draw(rules), data.draw(st.lists(tokens, max_size=6))
-            self.requests[row], self.outputs[row] = (own, prompt), []
-            self.table.words[self.slots[row]] = tensor(own.words(first_state(own, prompt)))
-            self.emit(row, data.draw(tokens))
-
-    def emit(self, row, wish):
-        output = self.outputs[row]
-        due = expected(*self.requests[row], output)[0][-1] if row in self.requests else None
-        output.append(wish if due is None else due)
-        return output[-1]
-
-
-def check_paths(verified, emitted, accepted, depth):
-    assert verified.tokens.tolist() == emitted
-    assert verified.lengths.tolist() == list(map(len, accepted))
-    assert verified.accept_index.tolist() == [p + [-1] * (depth - len(p)) for p in accepted]
-
-
-@settings(max_examples=60)
-@given(st.data(), st.sampled_from([1, 3, 6]), st.sampled_from([(0, 1, 2), (0, 2)]))
-def test_amended_paths_agree_with_the_history(backend, data, nodes, budgeted):
-    """A verifier that knows no budget accepts random paths of random tokens."""
-    batch, depth = Batch(data, budgeted), min(nodes, 4)
-    for _ in range(6):
-        drafts, drawn, accepted = [3] * 3 * nodes, [3] * 3 * nodes, []
-        for row, output in enumerate(batch.outputs):
-            below = data.draw(st.permutations(range(1, nodes)))[: data.draw(st.integers(0, 3))]
-            accepted.append([row * nodes + node for node in (0, *below)])
-            wishes = [data.draw(tokens) for _ in accepted[row]]
-            for node, fed, wish in zip(accepted[row], [output[-1], *wishes], wishes, strict=False):
-                drafts[node], drawn[node] = fed, wish
-        parts = drawn, [p + [-1] * (depth - len(p)) for p in accepted], list(map(len, accepted))
-        verified = paths.Verified(*(tensor(part).int() for part in parts))
-        paths.amend(batch.table, batch.slots, tensor(drafts), verified)
-
-        for row, path in enumerate(accepted):
-            for place, node in enumerate(path):
-                if (token := batch.emit(row, drawn[node])) != drawn[node]:
-                    drawn[node], path[place + 1 :] = token, []
-        check_paths(verified, drawn, accepted, depth)
-
-
-@settings(max_examples=40)
-@given(st.data(), st.sampled_from([1, 3, 6]), st.sampled_from([(0, 1, 2), (0, 2)]))
-def test_greedy_paths_agree_with_the_history(backend, data, nodes, budgeted):
-    """Random trees, which may be deeper than a path may be long, and often guess right."""
-    batch, depth = Batch(data, budgeted), min(nodes, 3)
-    for _ in range(6):
-        wishes = data.draw(st.lists(tokens, min_size=3 * nodes, max_size=3 * nodes))
-        drafts, child, sibling = [], [-1] * 3 * nodes, [-1] * 3 * nodes
-        emitted, accepted = [0] * 3 * nodes, []
-        for row, output in enumerate(batch.outputs):
-            root, parents = row * nodes, {}
-            drafts.append(output[-1])
-            for node in range(1, nodes):
-                parent = parents[root + node] = root + data.draw(st.integers(0, node - 1))
-                sibling[root + node], child[parent] = child[parent], node
-                drafts.append(data.draw(st.just(wishes[parent]) | tokens))
-            path, matches = [], [root]
-            while matches and len(path) < depth:
-                path.append(last := matches[-1])
-                token = emitted[last] = batch.emit(row, wishes[last])
-                matches = [n for n in parents if (parents[n], drafts[n]) == (last, token)]
-            accepted.append(path)
-        tree = DraftTree(tensor(child).view(3, nodes), tensor(sibling).view(3, nodes))
-        best = tensor(wishes)
-        verified = paths.choose(batch.table, batch.slots, tensor(drafts), tree, best, depth)
-        check_paths(verified, emitted, accepted, depth)
-
-
-@given(st.data(), rules, st.lists(tokens, max_size=6))
-def test_a_greedy_choice_agrees_with_the_history(backend, data, own, prompt):
-    """The middle row of three has a budget, and its logits favour a drawn token."""
-    table, output = BudgetTable(2, DEVICE), []
-    table.words[1] = torch.tensor(own.words(first_state(own, prompt)))
-    for _ in range(8):
-        wishes = [data.draw(tokens) for _ in range(3)]
-        fed = torch.tensor([0, *(output[-1:] or [0]), 0], device=DEVICE)
-        jobs = torch.tensor([[1, 1, 1 if output else -1]], device=DEVICE)
-        chosen = table.choose_greedily(torch.eye(VOCAB, device=DEVICE)[wishes], fed, jobs)
-        due = expected(own, prompt, output)[0][-1]
-        output.append(wishes[1] if due is None else due)
-        assert chosen.tolist() == [wishes[0], output[-1], wishes[2]]
-
-
-def test_a_greedy_choice_is_pytorchs_argmax(backend):
-    rows, vocab = (700, 151936) if GPU else (6, 33001)
-    logits = torch.randn(rows, vocab + 7, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    logits[:, vocab:], logits[0], logits[1, vocab - 1] = 99, -torch.inf, 9
-    logits[2, [16390, 16400, 32774]], logits[3, 20000] = 9, torch.nan
-    logits, table = logits[:, :vocab], BudgetTable(rows, DEVICE)
-    table.words[:] = torch.tensor(Rules(5, [0], [[1]], [1]).words(State(spent=0)))
-    table.words[-1] = torch.tensor(Rules(0, [0], [[1]], [1]).words(State(spent=0)))
-    jobs = torch.tensor([[row, row, -1] for row in range(2, rows)], device=DEVICE)
-    best = logits.argmax(1).tolist()
-    assert table.choose_greedily(logits, jobs[0], jobs).tolist() == [*best[:-1], 1]
+def test_a_block_of_drafts_is_a_chain(backend):
+    table, logits = BudgetTable(1, DEVICE), torch.ones(5, VOCAB, device=DEVICE)
+    table.words[0] = tensor(Rules(3, [0], [[1]], [2, 1]).words(State(spent=0)))
+    tree = DraftTree.chains(1, 5, logits.device)
+    table.force(logits, tensor([3, 3, 3, 2, 1]), tensor([[0, 0, 0]]), tree)
+    assert list(map(only_token, logits)) == [None, None, 2, 1, None]
 
 
 def test_markers_and_a_close_at_their_limits(backend):
@@ -248,7 +151,6 @@ def test_no_host_sync():
     try:
         table = BudgetTable(1, DEVICE)
         table.warm_up(151936, nodes=4)
-        paths.warm_up(table)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     twin = BudgetTable(1, "cpu")

@@ -1,5 +1,5 @@
 import pytest
-from checkpoints import tiny_llama
+from support.checkpoints import tiny_llama
 
 
 @pytest.fixture(scope="session")

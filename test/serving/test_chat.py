@@ -2,9 +2,9 @@
 
 import pytest
 import transformers
-from guided import guided_rows
-from harness import SMOL, serve
-from scored import check_arrays, close, reference
+from support.guided import guided_rows
+from support.harness import SMOL, serve
+from support.scored import check_arrays, close, reference
 
 MESSAGES = [{"role": "user", "content": "What is the capital of France? One word."}]
 CHAT = {"model": "smol", "messages": MESSAGES, "max_tokens": 4, "temperature": 0, "logprobs": True}

@@ -1,10 +1,10 @@
 """Under deterministic inference, SGLang's own arithmetic runs."""
 
 import pytest
-from budgeted import check_budgets_by_ids
-from guided import check_mixed_pairs
-from harness import STOCK, generation, serve
-from scored import logprob_fields, random_ids
+from support.budgeted import check_budgets_by_ids
+from support.guided import check_mixed_pairs
+from support.harness import STOCK, generation, serve
+from support.scored import logprob_fields, random_ids
 
 ALL = {"logprob_start_len": 1, "top_logprobs_num": 3, "token_ids_logprob": [1, 2]}
 

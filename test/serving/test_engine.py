@@ -7,11 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from checkpoints import tiny_llama
-from harness import GPU, child_env, generation
-from launcher import wait_for_killed_children
 from scipy.special import log_softmax
-from scored import arrays_of, check_arrays, logits, random_ids
+from support.checkpoints import tiny_llama
+from support.harness import GPU, child_env, generation
+from support.launcher import wait_for_killed_children
+from support.scored import arrays_of, check_arrays, logits, random_ids
 
 from sglang_ext import async_score, score
 

@@ -3,8 +3,8 @@
 import json
 import time
 
-from harness import serve
-from scored import check_arrays, check_reply, reference
+from support.harness import serve
+from support.scored import check_arrays, check_reply, reference
 
 from sglang_ext import wire
 

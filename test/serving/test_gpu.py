@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from budgeted import check_budgets_by_ids
-from checkpoints import tiny_llama
-from guided import check_guided_scoring, check_mixed_pairs
-from harness import GPU, RETRACT, serve
-from scored import check_arrays, check_mixed, random_ids, reference
+from support.budgeted import check_budgets_by_ids
+from support.checkpoints import tiny_llama
+from support.guided import check_guided_scoring, check_mixed_pairs
+from support.harness import GPU, RETRACT, serve
+from support.scored import check_arrays, check_mixed, random_ids, reference
 
 from sglang_ext import score
 
@@ -50,11 +50,12 @@ def test_long_prompts_fit_beside_a_full_kv_pool(tmp_path):
 
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_decoding_step_makes_no_host_sync(width):
-    from sglang_ext.srt.layers.logprobs import record_layout
-    from sglang_ext.srt.layers.logprobs.records import Accepted
     from sglang_ext.srt.managers.output_logprobs import Plan
     from sglang_ext.srt.managers.state import LogprobState, OutputRecords
     from sglang_ext.srt.managers.step import Step
+
+    from sglang_ext.srt.layers.logprobs import record_layout
+    from sglang_ext.srt.layers.logprobs.records import Accepted
 
     def req(k):
         output = OutputRecords(4 * record_layout.words(k, 1), 1.0)

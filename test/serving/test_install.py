@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import pytest
-from checkpoints import TINY_VOCAB
-from harness import ROOT, TOLERANCE, child_env, run_program
-from scored import check_arrays, reference
+from support.checkpoints import TINY_VOCAB
+from support.harness import ROOT, TOLERANCE, child_env, first_on_path, run_program
+from support.scored import check_arrays, reference
+
+from sglang_ext.srt import compat
 
 PIP = sys.executable, "-m", "pip", "--quiet"
 
@@ -17,7 +19,7 @@ def installed(source, folder):
     """The command, run in `folder` from a copy that hides the checkout's."""
     site = folder / "site"
     subprocess.run([*PIP, "install", "--no-deps", "--target", site, source], check=True)
-    options = {"cwd": folder, "env": child_env(PYTHONPATH=str(site)), "text": True}
+    options = {"cwd": folder, "env": child_env(PYTHONPATH=first_on_path(site)), "text": True}
     where = "import sglang_ext; print(sglang_ext.__file__)"
     assert subprocess.check_output([sys.executable, "-c", where], **options).startswith(str(site))
     return lambda *arguments, **more: subprocess.check_output(
@@ -38,7 +40,7 @@ def test_a_wheel_scores(tiny, tmp_path):
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git clone")
 def test_an_install_from_git_passes_the_doctor(tiny, tmp_path):
     report = installed(f"git+{ROOT.as_uri()}", tmp_path)("doctor", "--model", tiny)
-    for line in "sglang: 0.5.23", "device: ", "Scheduler.run_batch", "head: fused":
+    for line in f"sglang: {compat.installed()}", "device: ", "Scheduler.run_batch", "head: fused":
         assert line in report
 
 

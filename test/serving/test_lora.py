@@ -5,12 +5,12 @@ import json
 
 import pytest
 import torch
-from budgeted import check_budgets_by_ids
-from checkpoints import TINY_VOCAB
-from guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
-from harness import GPU, serve
 from safetensors.torch import save_file
-from scored import check_arrays, check_mixed, check_reply, load, random_ids, reference
+from support.budgeted import check_budgets_by_ids
+from support.checkpoints import TINY_VOCAB
+from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
+from support.harness import GPU, serve
+from support.scored import check_arrays, check_mixed, check_reply, load, random_ids, reference
 
 
 @pytest.fixture(scope="module")

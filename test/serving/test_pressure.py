@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from budgeted import check_budgets_by_ids
-from guided import check_guided_scoring, guided
-from harness import GPT2, RETRACT, generation, serve
 from scipy.special import log_softmax
-from scored import arrays_of, check_arrays, check_mixed, close, random_ids, reference
+from support.budgeted import check_budgets_by_ids
+from support.guided import check_guided_scoring, guided
+from support.harness import GPT2, RETRACT, generation, serve
+from support.scored import arrays_of, check_arrays, check_mixed, close, random_ids, reference
 
 from sglang_ext import score, wire
 

@@ -8,10 +8,10 @@ import httpx
 import numpy as np
 import pytest
 import torch
-from budgeted import check_budgets, check_budgets_by_ids
-from guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
-from harness import Server, free_port, running, serve
-from scored import check_arrays, check_mixed, close, random_ids, reference
+from support.budgeted import check_budgets, check_budgets_by_ids
+from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
+from support.harness import Server, free_port, running, serve
+from support.scored import check_arrays, check_mixed, close, random_ids, reference
 
 from sglang_ext import async_score, score
 from sglang_ext.cli import main

@@ -7,13 +7,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from budgeted import check_budget_with_a_grammar, check_budgets, check_budgets_by_ids
-from checkpoints import END_THINK, TINY_VOCAB, tiny_llama
-from guided import check_guided_scoring, guided
-from harness import GPU, RETRACT, SMOL, generation, serve
 from safetensors.torch import save_file
 from scipy.stats import chisquare
-from scored import (
+from support.budgeted import check_budget_with_a_grammar, check_budgets, check_budgets_by_ids
+from support.checkpoints import END_THINK, TINY_VOCAB, tiny_llama
+from support.guided import check_guided_scoring, guided
+from support.harness import GPU, RETRACT, SMOL, generation, serve
+from support.scored import (
     arrays_of,
     check_arrays,
     check_mixed,

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from budgeted import check_budgets_by_ids
-from checkpoints import TINY_VOCAB
-from guided import check_guided_scoring, check_mixed_pairs
-from harness import RETRACT, serve
-from scored import check_arrays, check_mixed, random_ids, reference
+from support.budgeted import check_budgets_by_ids
+from support.checkpoints import TINY_VOCAB
+from support.guided import check_guided_scoring, check_mixed_pairs
+from support.harness import RETRACT, serve
+from support.scored import check_arrays, check_mixed, random_ids, reference
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 

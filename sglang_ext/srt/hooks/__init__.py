@@ -1,4 +1,7 @@
-"""One module per seam of SGLang. Each target is hooked once, and `plugin.py` lists them all."""
+"""One module per seam of SGLang. Each target is hooked once, and `srt.compat` lists them all.
+
+`request` and `reply` run in the tokenizer manager, and the others in the scheduler.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,74 +1,44 @@
 """The scheduler, as it starts and as a request arrives."""
 
+import copy
 from importlib.metadata import version
 from typing import Any
 
-import torch
-from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
-from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.managers.scheduler import Scheduler
-from sglang.srt.runtime_context import get_spec
+import msgspec
 
-from sglang_ext import params
+from sglang_ext.params import PUBLIC_KEYS
+from sglang_ext.srt.compat.api import Req, Scheduler, TokenizedGenerateReqInput
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.hooks.runtime import Runtime
-from sglang_ext.srt.layers import guidance as guidance_layer
-from sglang_ext.srt.layers import remasking as remasking_layer
-from sglang_ext.srt.layers.logprobs import records
-from sglang_ext.srt.layers.thinking import paths
-from sglang_ext.srt.managers import heads, output_logprobs, validation
-from sglang_ext.srt.managers.guidance import admission as guidance
-from sglang_ext.srt.managers.remasking import admission as remasking
-from sglang_ext.srt.managers.state import ReqExt
-from sglang_ext.srt.managers.thinking import request as thinking
+from sglang_ext.srt.managers.io_struct import REQUEST_KEY, ExtRequest
+from sglang_ext.srt.managers.scheduler import lm_head, logprob_owner
+from sglang_ext.srt.managers.scheduler.guidance import admission as guidance
+from sglang_ext.srt.managers.scheduler.remasking import admission as remasking
+from sglang_ext.srt.managers.scheduler.req_state import ExtState
+from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
 
 def start(original: Original, scheduler: Scheduler) -> None:
     original(scheduler)
     Runtime.current = Runtime(scheduler)
     if scheduler.is_generation:
-        with torch.no_grad():
-            _warm_up(Runtime.current)
-
-
-def _warm_up(runtime: Runtime) -> None:
-    """Compile every kernel that a request may need, so that none compiles while serving."""
-    scheduler, abilities = runtime.scheduler, runtime.abilities
-    vocab_size, device = scheduler.model_config.vocab_size, scheduler.device
-    speculative = not scheduler.spec_algorithm.is_none()
-    if not abilities.obstacle and not abilities.deterministic:
-        heads.warm_up(scheduler.tp_worker.model_runner.model)
-        records.warm_up(vocab_size, device, speculative)
-    if not abilities.guidance_obstacle:
-        guidance_layer.warm_up(vocab_size, device)
-    if not abilities.budget_obstacle:
-        nodes = get_spec().speculative_num_draft_tokens if speculative else None
-        runtime.budgets.warm_up(vocab_size, nodes)
-        if speculative:
-            paths.warm_up(runtime.budgets)
-    if runtime.remasks:
-        config = scheduler.tp_worker.dllm_algorithm
-        remasking_layer.warm_up(
-            vocab_size, config.block_size, config.mask_id, torch.device(device), torch.float32
-        )
+        Runtime.current.warm_up()
 
 
 def describe(original: Original, scheduler: Scheduler, request: Any) -> Any:
     """Add what `sglang-ext doctor` reports to `/server_info`."""
-    reply, abilities = original(scheduler, request), Runtime.current.abilities
-    model = scheduler.tp_worker.model_runner.model
+    reply, capabilities = original(scheduler, request), Runtime.current.capabilities
     reply.internal_state["sglang_ext"] = {
         "version": version("sglang-ext"),
         "device": str(scheduler.device),
-        "head": heads.describe(model, abilities),
-        "guidance": _served(abilities.guidance_obstacle),
-        "thinking budgets": _served(abilities.budget_obstacle),
+        "head": lm_head.describe(scheduler.tp_worker.model_runner.model, capabilities),
+        "guidance": _served(capabilities.guidance_conflict),
+        "thinking budgets": _served(capabilities.budget_conflict),
     }
     return reply
 
 
-def _served(obstacle: str | None) -> str:
-    return "served" if obstacle is None else f"refused, because of {obstacle}"
+def _served(conflict: str | None) -> str:
+    return "served" if conflict is None else f"refused, because of {conflict}"
 
 
 def create_req(
@@ -78,58 +48,68 @@ def create_req(
     *args: Any,
     **kwargs: Any,
 ) -> Req:
-    runtime, sampling = Runtime.current, recv_req.sampling_params
-    custom = sampling.custom_params or {}
-    if not runtime.remasks and not any(map(params.is_ours, custom)):
-        return original(scheduler, recv_req, *args, **kwargs)
-    ext = ReqExt(params.DEFAULTS)
-    try:
-        ext.params = params.parse(custom)
-    except ValueError as error:
-        ext.refusal = str(error)
-    public = {k: v for k, v in custom.items() if not k.startswith(params.PRIVATE_PREFIX)}
-    sampling.custom_params = None if ext.params.alone else public
+    """Read our message. `recv_req` stays as it is, since pipeline stages pass it on."""
     req = original(scheduler, recv_req, *args, **kwargs)
-    req.ext = ext
-    ext.refusal = ext.refusal or _take(runtime, req, recv_req)
+    custom = req.sampling_params.custom_params or {}
+    if REQUEST_KEY in custom:
+        req.ext_state = _read_message(req)
+    elif keys := [key for key in PUBLIC_KEYS.intersection(custom) if custom[key] is not None]:
+        refusal = f"{min(keys)} cannot be served through a front end that lacks sglang-ext"
+        req.ext_state = ExtState(ExtRequest(), refusal)
+    if Runtime.current.remasking:
+        state = req.ext_state = req.ext_state or ExtState(ExtRequest())
+        state.refusal = state.refusal or remasking.unserved(req, recv_req)
     return req
 
 
-def _take(runtime: Runtime, req: Req, recv_req: TokenizedGenerateReqInput) -> str | None:
-    """Hand a new request to its features, or say why it cannot be served."""
-    options, abilities = req.ext.params, runtime.abilities
-    asked = options.model_fields_set & params.PUBLIC_KEYS
-    if asked and not options.understood:
-        return f"{min(asked)} cannot be served through a front end that lacks sglang-ext"
-    if runtime.remasks:
-        return remasking.accept(req, recv_req, runtime.scheduler)
-    if asked & params.DIFFUSION_KEYS:
-        return f"{min(asked & params.DIFFUSION_KEYS)} needs --dllm-algorithm Remasking"
-    if options.thought is not None:
-        if abilities.budget_obstacle:
-            return f"thinking_token_budget cannot be combined with {abilities.budget_obstacle}"
-        req.ext.thought = thinking.unpack(options.thought)
-    if options.last_token is not None:
-        req.ext.shared = recv_req.logprob_start_len
-    if options.understood and req.return_logprob and not validation.unserved_option(recv_req):
-        return output_logprobs.take_over(req, abilities, recv_req)
-    return None
+def _read_message(req: Req) -> ExtState:
+    sampling = req.sampling_params = copy.copy(req.sampling_params)
+    custom = dict(sampling.custom_params)
+    try:
+        state = ExtState(ExtRequest.decode(custom.pop(REQUEST_KEY)))
+    except (msgspec.DecodeError, TypeError):
+        state = ExtState(ExtRequest(), f"{REQUEST_KEY} is private to sglang-ext")
+    sampling.custom_params = custom if state.asked.had_custom_params else None
+    return state
 
 
 def validate(original: Original, req: Req, *args: Any, **kwargs: Any) -> str | None:
-    if req.ext is None:
+    """The prompt is final by now. Hand the request to its features, or say why it fails."""
+    if (state := req.ext_state) is None or req.to_finish:
         return original(req, *args, **kwargs)
-    runtime, options = Runtime.current, req.ext.params
-    if req.ext.refusal:
-        return req.ext.refusal
-    if options.last_token is None:
-        refusal = original(req, *args, **kwargs)
-    else:
-        length, limit = len(req.origin_input_ids) + 1, runtime.abilities.max_scored_tokens + 1
-        too_long = f"an item has {length} tokens, and this server scores {limit}"
-        refusal = too_long if length > limit else None
-    if not refusal and options.guidance_scale != 1:
-        refusal = guidance.accept(req, runtime.scheduler, runtime.abilities)
-    if not refusal and runtime.remasks:
-        refusal = remasking.cap_output(req, runtime.scheduler)
-    return refusal
+    state.refusal = (
+        state.refusal
+        or (_check_item(req) if state.is_item else original(req, *args, **kwargs))
+        or (_accept_diffusion(req) if Runtime.current.remasking else _accept(req))
+    )
+    return state.refusal
+
+
+def _check_item(req: Req) -> str | None:
+    """SGLang would keep room to generate, or truncate."""
+    length = len(req.origin_input_ids) + 1
+    limit = Runtime.current.capabilities.max_scored_tokens + 1
+    return (
+        f"an item has {length} tokens, and this server scores {limit}" if length > limit else None
+    )
+
+
+def _accept(req: Req) -> str | None:
+    runtime, asked = Runtime.current, req.ext_state.asked
+    if asked.remasking is not None:
+        return f"{asked.remasking.first_key} needs --dllm-algorithm Remasking"
+    if asked.budget is not None and (conflict := runtime.capabilities.budget_conflict):
+        return f"thinking_token_budget cannot be combined with {conflict}"
+    if req.ext_state.is_item:
+        req.ext_state.shared = asked.logprobs.start
+    if asked.logprobs and (
+        refusal := logprob_owner.decide(req, asked.logprobs, runtime.capabilities)
+    ):
+        return refusal
+    return guidance.accept(req, runtime.scheduler, runtime.capabilities) if asked.guidance else None
+
+
+def _accept_diffusion(req: Req) -> str | None:
+    if (logprobs := req.ext_state.asked.logprobs) is not None:
+        logprob_owner.take(req, logprobs, outputs=True)
+    return remasking.accept(req, Runtime.current.scheduler)

@@ -3,16 +3,21 @@
 from typing import Any
 
 from fastapi import Request
-from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
-from sglang.srt.managers.io_struct import GenerateReqInput
-from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from sglang_ext import params
+from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.managers import http, openai_routes, routed, validation, writing
-from sglang_ext.srt.managers.endpoint import Scorer
-from sglang_ext.srt.managers.guidance import request as guidance
-from sglang_ext.srt.managers.thinking import request as thinking
+from sglang_ext.srt.managers.io_struct import REQUEST_KEY
+from sglang_ext.srt.managers.tokenizer import (
+    json_pieces,
+    message,
+    openai,
+    router,
+    routes,
+    validation,
+)
+from sglang_ext.srt.managers.tokenizer.req_state import Asked, Origin
+from sglang_ext.srt.managers.tokenizer.score_service import Scorer
 
 
 def attach_scorer(
@@ -26,66 +31,61 @@ def attach_scorer(
     tokenizer_manager.ext_scorer = Scorer(tokenizer_manager, templates)
 
 
-async def handle_openai(original: Original, route: Any, request: Any, raw_request: Request) -> Any:
-    if isinstance(request, CompletionRequest | ChatCompletionRequest):
-        # FastAPI has parsed the body by now. A caller from within the process has none.
-        body = getattr(raw_request, "_json", {})
-        try:
-            await openai_routes.adapt(request, body, route.tokenizer_manager.ext_scorer.encoder)
-        except ValueError as error:
-            return route.create_error_response(str(error))
-    return await original(route, request, raw_request)
+def convert_openai(
+    original: Original, route: Any, request: Any, raw_request: Request | None = None
+) -> tuple[GenerateReqInput, Any]:
+    # FastAPI has parsed the body by now. A caller from within the process has none.
+    body = getattr(raw_request, "_json", {})
+    origin = openai.adapt(request, body, route.tokenizer_manager.ext_scorer.encoder)
+    obj, request = original(route, request, raw_request)
+    obj.ext_origin = origin
+    return obj, request
 
 
 async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
-    if (call := routed.scoring_call(obj)) is not None:
-        return await http.answer(call, request)
+    if (call := router.scoring_call(obj)) is not None:
+        return await routes.answer(call, request)
     if obj.return_logprob and not obj.stream:
-        return await writing.with_pieces(original(obj, request))
+        obj.ext_origin = Origin(in_pieces=True)
+        return await json_pieces.with_pieces(original(obj, request))
     return await original(obj, request)
 
 
 def normalize(original: Original, obj: GenerateReqInput) -> None:
-    routed.restore_keys(obj)
+    router.restore_keys(obj)
     original(obj)
     validation.check_batch_lengths(obj)
 
 
-def validate(original: Original, manager: TokenizerManager, obj: Any, input_ids: Any) -> None:
+def pick(original: Original, batch: GenerateReqInput, index: int) -> GenerateReqInput:
+    """Like SGLang's own fields, a batch's origin is one for all prompts, or a list."""
+    obj, origin = original(batch, index), batch.ext_origin
+    obj.ext_origin = origin[index] if isinstance(origin, list) else origin
+    return obj
+
+
+def validate(
+    original: Original, manager: TokenizerManager, obj: Any, input_ids: Any, **kwargs: Any
+) -> None:
     if isinstance(obj, GenerateReqInput):
-        validation.check_logprob_fields(obj, manager.model_config.vocab_size)
-        custom = obj.sampling_params.get("custom_params")
-        if custom is not None and not isinstance(custom, dict):
-            raise ValueError("custom_params must be an object")
-        if custom and custom.get("_ext_last_token") is not None and input_ids:
+        validation.check_fields(obj, manager.model_config.vocab_size)
+        if obj.ext_origin.item is not None:
             # SGLang would keep room to generate, or truncate. The scheduler checks the length.
             input_ids = input_ids[:1]
-    original(manager, obj, input_ids)
+    original(manager, obj, input_ids, **kwargs)
 
 
 def tokenized(
     original: Original, manager: TokenizerManager, obj: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """The server's default keys are merged by now. Parse ours, once, into our message."""
     request = original(manager, obj, *args, **kwargs)
     if not isinstance(obj, GenerateReqInput):
         return request
-    sampling, vocab_size = request.sampling_params, manager.model_config.vocab_size
-    custom = sampling.custom_params
-    obj.ext = options = params.parse(custom)
-    obj.ext_in_pieces = writing.in_pieces.get() and not options.for_echo  # an echo edits its lists
-    validation.check_custom_params(custom, options)
-    validation.check_prompt(request, vocab_size)
-    validation.check_params(options, request, vocab_size)
-    flat = obj.return_flat_raw_top_logprobs or obj.return_flat_raw_output_top_logprobs
-    if flat and options.logprob_arrays and not options.for_chat:
-        raise ValueError("logprob_arrays cannot be combined with return_flat_raw_top_logprobs")
-    if options is params.DEFAULTS and not request.return_logprob:
-        return request
-
-    keys: dict[str, Any] = {"_ext_understood": True, "_ext_alone": custom is None}
-    keys |= guidance.resolve(options, request, manager.ext_scorer.encoder, vocab_size)
-    if options.thinking_token_budget >= 0:
-        thought = thinking.resolve(options, request, manager)
-        obj.ext, keys["_ext_thought"] = options.model_copy(update={"thought": thought}), thought
-    sampling.custom_params = (custom or {}) | keys
+    custom, origin = request.sampling_params.custom_params, obj.ext_origin
+    keys = origin.params or params.parse(custom)
+    validation.check_request(obj, request, keys, manager.model_config.vocab_size)
+    if keys is not params.DEFAULTS or request.return_logprob:
+        obj.ext_asked = Asked(keys, asked := message.build(keys, origin, request, manager))
+        request.sampling_params.custom_params = (custom or {}) | {REQUEST_KEY: asked.encode()}
     return request

@@ -2,14 +2,19 @@
 
 from typing import Any
 
-from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
-from sglang.srt.managers.schedule_policy import AddReqResult, PrefillAdder
-from sglang.srt.managers.scheduler import Scheduler
-
+from sglang_ext.srt.compat.api import (
+    AddReqResult,
+    PrefillAdder,
+    Req,
+    ScheduleBatch,
+    Scheduler,
+    ordered_queue,
+    retracting_batch,
+)
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.hooks.runtime import Runtime
-from sglang_ext.srt.managers.remasking import admission as remasking
-from sglang_ext.srt.managers.state import is_shadow
+from sglang_ext.srt.managers.scheduler.remasking import admission as remasking
+from sglang_ext.srt.managers.scheduler.req_state import is_shadow, wanted_from
+from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
 
 def enqueue(original: Original, scheduler: Scheduler, req: Req, *args: Any, **kwargs: Any) -> None:
@@ -19,18 +24,23 @@ def enqueue(original: Original, scheduler: Scheduler, req: Req, *args: Any, **kw
         original(scheduler, req, *args, **kwargs)
 
 
-def order_queue(
-    original: Original, policy: Any, queue: list[Req], *args: Any, **kwargs: Any
-) -> None:
-    original(policy, queue, *args, **kwargs)
-    Runtime.current.pairs.lead_the_queue(queue)
+def order_queue(original: Original, policy: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
+    returned = original(policy, queue, *args, **kwargs)
+    Runtime.current.pairs.lead_the_queue(ordered_queue(queue, returned))
     Runtime.current.prefixes.forget_done()
+    return returned
+
+
+def prefix_limit(original: Original, req: Req, *args: Any) -> int:
+    """The prefix cache holds no hidden states, so rows that we score must be computed."""
+    limit, start = original(req, *args), wanted_from(req)
+    return limit if start < 0 else min(limit, start)
 
 
 def admit(
     original: Original, adder: PrefillAdder, req: Req, *args: Any, **kwargs: Any
 ) -> AddReqResult:
-    if req.ext is None:
+    if req.ext_state is None:
         return original(adder, req, *args, **kwargs)
     runtime = Runtime.current
 
@@ -42,7 +52,7 @@ def admit(
             runtime.prefixes.claim(sequence, adder.tree_cache)
         return verdict
 
-    return runtime.pairs.add(req, adder, add) if req.ext.guided else add(req)
+    return runtime.pairs.add(req, adder, add) if req.ext_state.guided else add(req)
 
 
 def defer_prefill(original: Original, scheduler: Scheduler, *args: Any, **kwargs: Any) -> bool:
@@ -61,11 +71,11 @@ def retraction_order(original: Original, reqs: list[Req]) -> list[int]:
     return [rows[req] for req in Runtime.current.pairs.together([reqs[row] for row in order])]
 
 
-def retract(original: Original, batch: ScheduleBatch) -> tuple[list[Req], float, list[Req]]:
-    runtime = Runtime.current
+def retract(original: Original, *args: Any, **kwargs: Any) -> tuple[list[Req], float, list[Req]]:
+    runtime, batch = Runtime.current, retracting_batch(args, kwargs)
     if runtime.pairs.has_stalled(batch):
         return [], runtime.scheduler.new_token_ratio_tracker.current, []
-    retracted, ratio, aborted = original(batch)
+    retracted, ratio, aborted = original(*args, **kwargs)
     return retracted + runtime.pairs.settle(batch), ratio, aborted
 
 
@@ -77,18 +87,17 @@ def pause(original: Original, scheduler: Scheduler, request: Any) -> Any:
 
 
 def fetch_for_diffusion(original: Original, scheduler: Scheduler) -> None:
-    if not Runtime.current.remasks:
+    if not Runtime.current.remasking:
         original(scheduler)
         return
-    count, queue = remasking.admissible(scheduler), scheduler.waiting_queue
-    if count:
-        scheduler.waiting_queue = queue[:count]
-        original(scheduler)
-        scheduler.waiting_queue += queue[count:]
+    config = scheduler.dllm_config
+    limit, config.max_running_requests = config.max_running_requests, remasking.capacity(scheduler)
+    original(scheduler)
+    config.max_running_requests = limit
 
 
 def diffusion_chunk(original: Original, adder: PrefillAdder, *args: Any, **kwargs: Any) -> int:
     """Always one whole block, whose room is reserved. SGLang's size varies as the pool fills."""
-    if not Runtime.current.remasks:
+    if not Runtime.current.remasking:
         return original(adder, *args, **kwargs)
     return min(adder.dllm_block_size, adder.rem_dllm_tokens)

@@ -1,8 +1,8 @@
 """SGLang's SDAR class on a tiny checkpoint, and one server of it with a small KV pool."""
 
 import pytest
-from checkpoints import tiny_sdar
-from harness import serve
+from support.checkpoints import tiny_sdar
+from support.harness import serve
 
 
 @pytest.fixture(scope="package")

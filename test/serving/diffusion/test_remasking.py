@@ -5,8 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from checkpoints import SDAR_MASK
-from denoised import (
+from matplotlib import colormaps, image
+from scipy.special import softmax
+from scipy.stats import chisquare
+from support.checkpoints import SDAR_MASK
+from support.denoised import (
     STRATEGIES,
     block_logprobs,
     check_denoised,
@@ -14,12 +17,9 @@ from denoised import (
     denoised,
     greedy,
 )
-from fuzzing import VALUES, check_generate
-from harness import GPU, generation, run_program, serve
-from matplotlib import colormaps, image
-from scipy.special import softmax
-from scipy.stats import chisquare
-from scored import arrays_of, random_ids
+from support.fuzzing import VALUES, check_generate
+from support.harness import GPU, generation, run_program, serve
+from support.scored import arrays_of, random_ids
 
 from sglang_ext.params import DIFFUSION_KEYS
 

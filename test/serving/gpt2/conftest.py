@@ -2,7 +2,7 @@
 
 import pytest
 import transformers
-from harness import GPT2, serve
+from support.harness import GPT2, serve
 
 
 @pytest.fixture(scope="package")

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from harness import GPT2, STOCK, generation, serve
-from scored import logprob_fields
+from support.harness import GPT2, STOCK, generation, serve
+from support.scored import logprob_fields
 
 from sglang_ext import score
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import GPT2, run_program
-from scored import check_arrays, close, random_ids, reference
+from support.harness import GPT2, run_program
+from support.scored import check_arrays, close, random_ids, reference
 
 from sglang_ext import async_score, score
 

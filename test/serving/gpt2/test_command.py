@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import GPT2, TOLERANCE
 from playwright.sync_api import sync_playwright
-from scored import check_arrays, close, pick, random_ids, reference
+from support.harness import GPT2, TOLERANCE
+from support.scored import check_arrays, close, pick, random_ids, reference
 
 from sglang_ext.cli import main
 

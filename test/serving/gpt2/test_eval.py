@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 import transformers
-from harness import GPT2, GPU, TOLERANCE
 from lm_eval import evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from scored import close, load, pick, reference
+from support.harness import GPT2, GPU, TOLERANCE
+from support.scored import close, load, pick, reference
 
 from sglang_ext.cli import main
 from sglang_ext.evaluation.model import SGLangExtLM

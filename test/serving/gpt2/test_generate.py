@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import GPT2, generation
-from scored import arrays_of, check_mixed, check_reply, close, pick, reference
+from support.harness import GPT2, generation
+from support.scored import arrays_of, check_mixed, check_reply, close, pick, reference
 
 V, EOS = 50257, 50256
 ARRAYS = {"logprob_arrays": True}
@@ -28,8 +28,7 @@ ARRAYS = {"logprob_arrays": True}
         ({"custom": ARRAYS | {"prompt_temperature": 0}}, "prompt_temperature"),
         ({"custom": {"thinking_token_budget": 8}}, "thinking_start or --reasoning-parser"),
         ({"custom": {"denoising_steps": 2}}, "denoising_steps needs --dllm-algorithm Remasking"),
-        ({"custom": {"_ext_understood": True}}, "_ext_understood is private"),
-        ({"custom": {"theirs": [[1]]}}, "custom_params['theirs']"),
+        ({"custom": {"_ext_request": "{}"}}, "'_ext_request' is private"),
         ({"input_ids": [50257]}, "outside the vocabulary"),
         ({"input_ids": None, "text": ["a", ""]}, "empty"),
         ({"top_logprobs_num": -1}, "top_logprobs_num"),
@@ -39,27 +38,7 @@ ARRAYS = {"logprob_arrays": True}
             {"top_logprobs_num": V, "token_ids_logprob": list(range(V)), "new": 1000},
             "the limit is 67108864 values",
         ),
-        ({"custom": {"_ext_unknown": 1}}, "_ext_unknown"),
-        ({"custom": ARRAYS | {"_ext_last_token": V}, "logprob_start_len": 0}, "_ext_last_token"),
-        (
-            {"custom": ARRAYS | {"_ext_last_token": 1}, "logprob_start_len": 0, "new": 1},
-            "_ext_last_token",
-        ),
-        (
-            {
-                "custom": ARRAYS | {"_ext_last_token": 1},
-                "logprob_start_len": 0,
-                "input_ids": [1] * 1025,
-            },
-            "1026 tokens",
-        ),
-        (
-            {
-                "custom": ARRAYS | {"_ext_last_token": 1, "_ext_candidate_ids": "AAAAAA=="},
-                "logprob_start_len": 0,
-            },
-            "_ext_candidate_ids",
-        ),
+        ({"custom": {"_ext_unknown": None}}, "_ext_unknown"),
     ],
 )
 def test_a_bad_generation_is_refused_by_name(server, request_, words):

@@ -5,12 +5,12 @@ import re
 import numpy as np
 import pytest
 import transformers
-from budgeted import budgeted, check_budgeted
-from guided import check_guided, generated, guided, guided_rows
-from harness import GPT2, generation
 from openai import OpenAI
 from scipy.special import log_softmax
-from scored import arrays_of, close, pick
+from support.budgeted import budgeted, check_budgeted
+from support.guided import check_guided, generated, guided, guided_rows
+from support.harness import GPT2, generation
+from support.scored import arrays_of, close, pick
 
 PROMPT, NEGATIVE = "The dragon flew over Paris, and", "The weather today"
 

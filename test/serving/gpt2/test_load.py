@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import GPT2, generation
-from scored import check_arrays, check_reply, random_ids, reference
+from support.harness import GPT2, generation
+from support.scored import check_arrays, check_reply, random_ids, reference
 
 from sglang_ext import protocol, score
 
@@ -74,12 +74,6 @@ def test_a_large_generate_is_written_in_pieces(server, custom):
 def test_a_small_reply_states_its_length(server):
     reply = server.http.post("/generate", json=generation([5, 6], 2, top_logprobs_num=2))
     assert int(reply.headers["content-length"]) == len(reply.content)
-
-
-def test_the_keys_of_an_echo_on_generate(server):
-    custom = {"_ext_for_echo": True, "_ext_hide_top": True}
-    reply = server.generate([5, 6], new=2, custom=custom, top_logprobs_num=2)
-    assert reply["meta_info"]["output_top_logprobs"] == [[], []]
 
 
 def test_a_logged_reply_holds_its_lists(server):

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import GPT2
 from hypothesis import given
 from hypothesis import strategies as st
-from scored import check_arrays, check_reply, random_ids, reference
+from support.harness import GPT2
+from support.scored import check_arrays, check_reply, random_ids, reference
 
 from sglang_ext import wire
 

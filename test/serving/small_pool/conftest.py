@@ -1,7 +1,7 @@
 """One server of the tiny model, under every kind of pressure, for each test in this folder."""
 
 import pytest
-from harness import RETRACT, serve
+from support.harness import RETRACT, serve
 
 
 @pytest.fixture(scope="package")

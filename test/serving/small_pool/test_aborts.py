@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from scored import random_ids
+from support.scored import random_ids
 
 from sglang_ext import score
 

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from fuzzing import FIELDS, KEYS, SCORING, VALUES, check_answered, check_generate, values
-from guided import check_guided, guided
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.fuzzing import FIELDS, KEYS, SCORING, VALUES, check_answered, check_generate, values
+from support.guided import check_guided, guided
 
 from sglang_ext import wire
 

@@ -4,9 +4,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
-from harness import generation
-from scored import check_reply, random_ids
+from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
+from support.harness import generation
+from support.scored import check_reply, random_ids
 
 
 @pytest.mark.parametrize("scale", [0.5, 1.5, 3])

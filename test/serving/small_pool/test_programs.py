@@ -2,7 +2,7 @@
 
 import re
 
-from harness import run_program
+from support.harness import run_program
 
 from sglang_ext.cli import main
 

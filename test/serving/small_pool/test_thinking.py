@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from budgeted import budgeted, check_budget_with_a_grammar, check_budgeted, check_budgets
-from checkpoints import END_THINK, THINK
-from guided import guided_rows
-from harness import GPU, generation
 from openai import OpenAI
-from scored import arrays_of, check_arrays, close, pick, random_ids, reference
+from support.budgeted import budgeted, check_budget_with_a_grammar, check_budgeted, check_budgets
+from support.checkpoints import END_THINK, THINK
+from support.guided import guided_rows
+from support.harness import GPU, generation
+from support.scored import arrays_of, check_arrays, close, pick, random_ids, reference
 
 
 def test_budgets(server, tiny):

@@ -1,12 +1,10 @@
 """Which rows of a speculative step were accepted."""
 
-from collections.abc import Callable
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.launch import launch
+from sglang_ext.srt.layers.device import has_kernels
+from sglang_ext.srt.layers.logprobs import reference
 
 
 def accepted_rows(
@@ -29,53 +27,11 @@ def accepted_rows(
         raise ValueError("cu_query_lens and num_rejected must be on one device")
     if capacity < 0:
         raise ValueError(f"capacity must be at least 0, not {capacity}")
-    compute = _with_kernel if cu_query_lens.is_cuda else _with_torch
-    return compute(cu_query_lens.contiguous(), num_rejected.contiguous(), capacity)
-
-
-def _with_torch(starts: Tensor, rejected: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    cu_kept = torch.zeros_like(starts)
-    cu_kept[1:] = (starts.diff() - rejected.clamp(min=0)).clamp(min=0).cumsum(0)
-    place = torch.arange(capacity, dtype=starts.dtype, device=starts.device)
-    request = torch.searchsorted(cu_kept, place, right=True) - 1
-    return cu_kept, torch.where(place < cu_kept[-1], starts[request] + place - cu_kept[request], -1)
-
-
-def _with_kernel(starts: Tensor, rejected: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    cu_kept, indices = torch.empty_like(starts), starts.new_empty(capacity)
-    _launch(starts, rejected, cu_kept, indices, counts_kept=False)
-    return cu_kept, indices
-
-
-def bind_accepted(requests: int, width: int, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """The indices of `accepted_rows` for requests of one width, from how many rows each keeps.
-
-    On a GPU it spares the host a subtraction and two allocations: each call overwrites the last.
-    """
-    starts = _starts(requests, width, device)
-    cu_kept, indices = torch.empty_like(starts), starts.new_empty(requests * width)
-
-    def list_rows(lengths: Tensor) -> Tensor:
-        if not lengths.is_cuda:
-            return accepted_rows(starts, width - lengths, len(indices))[1]
-        _launch(starts, lengths.contiguous(), cu_kept, indices, counts_kept=True)
-        return indices
-
-    return list_rows
-
-
-@lru_cache(maxsize=1024)
-def _starts(requests: int, width: int, device: torch.device) -> Tensor:
-    return torch.arange(0, (requests + 1) * width, width, dtype=torch.int32, device=device)
-
-
-def _launch(
-    starts: Tensor, counts: Tensor, cu_kept: Tensor, indices: Tensor, counts_kept: bool
-) -> None:
+    starts, rejected = cu_query_lens.contiguous(), num_rejected.contiguous()
+    if not has_kernels(starts.device):
+        return reference.accepted_rows(starts, rejected, capacity)
     from sglang_ext.srt.layers.logprobs.accepted_kernels import list_accepted
 
-    requests = counts.shape[0]
-    launch(
-        list_accepted, (starts.device, starts.dtype, counts.dtype, counts_kept), requests + 1,
-        starts, counts, cu_kept, indices, requests, indices.shape[0], 256, counts_kept,
-    )  # fmt: skip
+    cu_kept, indices, requests = torch.empty_like(starts), starts.new_empty(capacity), len(rejected)
+    list_accepted[(requests + 1,)](starts, rejected, cu_kept, indices, requests, capacity, 256)
+    return cu_kept, indices

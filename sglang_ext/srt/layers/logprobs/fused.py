@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import stored
+from sglang_ext.srt.layers.device import has_kernels
+from sglang_ext.srt.layers.logprobs import reference
 from sglang_ext.srt.layers.logprobs.shards import ShardedLogits
 from sglang_ext.srt.layers.logprobs.types import (
     MAX_KERNEL_K,
@@ -140,13 +141,13 @@ def score_logits(
     out: Logprobs,
     exact: bool = False,
 ) -> None:
-    """Fill `out` from some `rows` of `logits` that exist. For `exact`, see `stored.blocks`."""
-    if len(rows) and not exact and has_kernels(logits, out.top_ids.shape[1]):
+    """Fill `out` from some `rows` of `logits` that exist. For `exact`, see `reference.blocks`."""
+    if len(rows) and not exact and scans(logits, out.top_ids.shape[1]):
         from sglang_ext.srt.layers.logprobs.scan import scan_into
 
         scan_into(out, logits[rows], targets, temperatures, 1.0, candidate_ids)
         return
-    for span, block in stored.blocks(logits, rows, temperatures, exact):
+    for span, block in reference.blocks(logits, rows, temperatures, exact):
         ids = None if candidate_ids is None else candidate_ids[span]
         score_rows(block, targets[span], ids, out.rows(span))
 
@@ -165,16 +166,16 @@ def warm_up(weight: Tensor, **options: Any) -> None:
         fused_logprobs(hidden, weight, targets, top_k, return_ranks=extras, **options)
 
 
-def has_kernels(tensor: Tensor, top_k: int = 0) -> bool:
-    """Whether the Triton kernels serve this device, an NVIDIA GPU, and this k."""
-    return tensor.is_cuda and torch.version.hip is None and top_k <= MAX_KERNEL_K
+def scans(logits: Tensor, top_k: int = 0) -> bool:
+    """Whether the Triton kernels serve this device and this k."""
+    return has_kernels(logits.device) and top_k <= MAX_KERNEL_K
 
 
 def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
     """Whether the fused head serves these tensors, which takes tensor cores and half precision."""
     half = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
     splits = (hidden.dtype, weight.dtype) == (torch.float32, torch.bfloat16)
-    return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and has_kernels(hidden, top_k)
+    return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and scans(hidden, top_k)
 
 
 def _backend(
@@ -185,15 +186,15 @@ def _backend(
         from sglang_ext.srt.layers.logprobs import head as kernels
 
         return kernels.chunk_rows(stored_size, top_k), kernels.prepare(head)
-    return stored.block_rows(stored_size), lambda chunk, factor: stored.StoredLogits(
-        stored.head_logits(chunk, head), factor
+    return reference.block_rows(stored_size), lambda chunk, factor: reference.StoredLogits(
+        reference.head_logits(chunk, head), factor
     )
 
 
 def _float32_matmul(hidden: Tensor, weight: Tensor) -> Tensor:
     if hidden.is_cuda:
         return torch.mm(hidden, weight.T, out_dtype=torch.float32)
-    return stored.head_logits(hidden, Head(weight))
+    return reference.head_logits(hidden, Head(weight))
 
 
 def _inverse(temperature: float | Tensor, rows: Tensor) -> Tensor:

@@ -7,14 +7,15 @@ A hidden row is the sum of its TERMS parts, each WIDTH wide, so the weight's col
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.reduce_kernels import (
+from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK, select_largest, sort_largest
+from sglang_ext.srt.layers.softmax_kernels import (
     MASKED,
     decay,
     merge_splits,
     ordered,
+    rebase,
     unmasked,
 )
-from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK, select_largest, sort_largest
 
 # Counters of neighbouring groups get a cache line each: real text makes the first few very hot.
 COUNTER_STRIDE = tl.constexpr(32)
@@ -210,11 +211,10 @@ def sweep_vocabulary(
                 new_peak = tl.maximum(peak, tl.max(logits, 1))
             gaps = logits - new_peak[:, None]
             weights = decay(gaps, factor[:, None])
-            shrink = decay(peak - new_peak, factor)
+            total, rebased = rebase(total, moment, peak - new_peak, factor)
             if EXTRAS:
-                moment = shrink * moment + (shrink * total) * (peak - new_peak)
-                moment += tl.sum(weights * gaps, 1)
-            total = shrink * total + tl.sum(weights, 1)
+                moment = rebased + tl.sum(weights * gaps, 1)
+            total += tl.sum(weights, 1)
             argmax = tl.where(new_peak > peak, first + _first_zero(gaps), argmax)
             peak = new_peak
             if EXTRAS:

@@ -1,14 +1,20 @@
 """A decoding step's logprobs, packed (see `record_layout`) for their way to the host."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import fused, record_layout, stored
-from sglang_ext.srt.layers.logprobs.accepted import bind_accepted
+from sglang_ext.srt.layers.logprobs import fused, record_layout, reference
 from sglang_ext.srt.layers.logprobs.types import Logprobs, Wanted
+
+
+class Settings(NamedTuple):
+    """What a batch of B requests asks of each of its tokens."""
+
+    temperatures: Tensor  # float32 [B]
+    top_k: int
+    candidate_ids: Tensor  # int64 [B, m]
 
 
 class Accepted(NamedTuple):
@@ -18,102 +24,54 @@ class Accepted(NamedTuple):
     lengths: Tensor  # [B]
 
 
-class StepScorer:
-    """Scores the steps of one batch of requests, on one stream, without a host sync.
+def step_records(
+    logits: Tensor, tokens: Tensor, settings: Settings, accepted: Accepted | None = None
+) -> Tensor:
+    """Records [B, width, words] of `tokens` [R] under `logits` [R, V].
 
-    `temperatures` is float32 [B] and `candidate_ids` int64 [B, m]. A scheduler's time per step is
-    scarce, so memory and launch arguments are kept from one step to the next.
+    On a GPU it makes no host sync. Rejected rows are not read, and their records are undefined.
     """
+    (requests, candidates), top_k = settings.candidate_ids.shape, settings.top_k
+    width = 1 if accepted is None else accepted.rows.shape[1]
+    words = record_layout.words(top_k, candidates)
+    records = logits.new_empty(requests, width, words, dtype=torch.int32)
+    if fused.scans(logits, top_k):
+        from sglang_ext.srt.layers.logprobs.scan import scan_step
 
-    def __init__(self, temperatures: Tensor, top_k: int, candidate_ids: Tensor) -> None:
-        self.temperatures, self.top_k, self.candidate_ids = temperatures, top_k, candidate_ids
-        self._form: Hashable = None
-        self._width = 0
+        scan_step(records, logits, tokens, *settings, *accepted or (None, None))
+        return records
+    if accepted is None:
+        request = rows = torch.arange(requests, device=logits.device)
+        place = torch.zeros_like(request)
+    else:
+        kept = torch.arange(width, device=logits.device) < accepted.lengths[:, None]
+        request, place = kept.nonzero().unbind(1)
+        rows = accepted.rows[request, place]
+    records[request, place] = _packed(
+        logits, rows, tokens[rows], settings.temperatures[request], top_k,
+        settings.candidate_ids[request],
+    )  # fmt: skip
+    return records
 
-    def __call__(
-        self,
-        logits: Tensor,
-        tokens: Tensor,
-        accepted: Accepted | None = None,
-        tape: Tensor | None = None,
-        turn: int = 0,
-        greedy: bool = False,
-    ) -> Tensor:
-        """Records [B, width, words] of `tokens` [R] under `logits` [R, V], until the next call.
 
-        They also go to `tape[turn]`, which is pinned host memory for a GPU. Rejected rows are not
-        read, and their records are undefined. With `greedy`, the same pass fills `tokens` with
-        each row's argmax.
-        """
-        width, rows_type = (
-            (1, None) if accepted is None else (accepted.rows.shape[1], accepted.rows.dtype)
-        )
-        layout = logits.shape[1], logits.stride(0), logits.data_ptr() % 16
-        form = layout, logits.dtype, tokens.dtype, rows_type, greedy
-        if form != self._form or width != self._width:
-            self._prepare(logits, width, form, greedy)
-            if accepted is not None:
-                self._list_work = bind_accepted(len(self._records), width, logits.device)
-        work = rows = None
-        if accepted is not None:
-            work, rows = self._list_work(accepted.lengths), accepted.rows.contiguous()
-        if self._scan is None:
-            self._twin(
-                logits, torch.argmax(logits, 1, out=tokens) if greedy else tokens, work, rows
-            )
-            if tape is not None:
-                tape[turn].copy_(self._records, non_blocking=logits.is_cuda)
-        else:
-            self._scan(logits, tokens, work, rows, tape, turn * self._records.numel())
-        return self._records
-
-    def exact(self, logprobs: Tensor, tokens: Tensor) -> Tensor:
-        """Records [B, 1, words] that hold the very bits of `logprobs` [B, V]."""
-        rows = torch.arange(len(self.temperatures), device=tokens.device)
-        return _packed(logprobs, rows, tokens[rows], None, self.top_k, self.candidate_ids)[:, None]
-
-    def _prepare(self, logits: Tensor, width: int, form: Hashable, greedy: bool) -> None:
-        requests, candidates = self.candidate_ids.shape
-        words = record_layout.words(self.top_k, candidates)
-        self._records = logits.new_empty(requests, width, words, dtype=torch.int32)
-        self._form, self._width, self._scan = form, width, None
-        if fused.has_kernels(logits, self.top_k):
-            from sglang_ext.srt.layers.logprobs.scan import bind_scan
-
-            settings = self.temperatures, self.candidate_ids, self.top_k
-            self._scan = bind_scan(self._records, *settings, logits, form, greedy)
-
-    def _twin(
-        self, logits: Tensor, tokens: Tensor, work: Tensor | None, rows: Tensor | None
-    ) -> None:
-        slots = (
-            torch.arange(len(self._records), device=logits.device)
-            if work is None
-            else work[work >= 0]
-        )
-        row, request = slots if rows is None else rows.view(-1)[slots], slots // self._width
-        self._records.flatten(0, 1)[slots] = _packed(
-            logits,
-            row,
-            tokens[row],
-            self.temperatures[request],
-            self.top_k,
-            self.candidate_ids[request],
-        )
+def exact_records(logprobs: Tensor, tokens: Tensor, settings: Settings) -> Tensor:
+    """Records [B, 1, words] that hold the very bits of `logprobs` [B, V]."""
+    rows = torch.arange(len(settings.temperatures), device=tokens.device)
+    packed = _packed(logprobs, rows, tokens[rows], None, settings.top_k, settings.candidate_ids)
+    return packed[:, None]
 
 
 def warm_up(vocab_size: int, device: torch.device | str, speculative: bool) -> None:
-    """Compile the kernels of `StepScorer`. Samplers differ in the type of their tokens."""
+    """Compile the kernels of `step_records`. Samplers differ in the type of their tokens."""
     logits = torch.zeros(1, vocab_size, device=device)
-    if not fused.has_kernels(logits):
+    if not fused.scans(logits):
         return
-    scorer = StepScorer(logits.new_ones(1), 0, logits.new_zeros(1, 0, dtype=torch.int64))
+    settings = Settings(logits.new_ones(1), 0, logits.new_zeros(1, 0, dtype=torch.int64))
     for dtype in torch.int32, torch.int64:
         tokens = logits.new_zeros(1, dtype=dtype)
-        scorer(logits, tokens)
-        if speculative and dtype == torch.int32:
-            scorer(logits, tokens, Accepted(tokens[None], tokens + 1))
-    scorer(logits, tokens, greedy=True)
+        step_records(logits, tokens, settings)
+        if speculative:
+            step_records(logits, tokens, settings, Accepted(tokens[None], tokens + 1))
     # The scan also reads the chunks of a head that cannot be fused.
     out = Logprobs.empty(1, Wanted(), None, logits.device)
     fused.score_logits(logits, tokens, tokens, logits.new_ones(1), None, out)
@@ -127,10 +85,10 @@ def _packed(
     top_k: int,
     candidate_ids: Tensor,
 ) -> Tensor:
-    """The PyTorch twin. Without `temperatures`, the logits are logprobs already."""
+    """Records from the PyTorch twin. Without `temperatures`, the logits are logprobs already."""
     wanted = Wanted(top_k, entropy=True, ranks=True)
     out = Logprobs.empty(len(tokens), wanted, candidate_ids.shape[1], tokens.device)
-    for span, block in stored.blocks(logits, rows, temperatures):
+    for span, block in reference.blocks(logits, rows, temperatures):
         fused.score_rows(block, tokens[span].long(), candidate_ids[span], out.rows(span))
     parts = (
         tokens, out.logprobs, out.argmax, out.entropy, out.ranks,

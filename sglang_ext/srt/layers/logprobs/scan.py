@@ -1,13 +1,10 @@
 """Logprobs from stored logits on the GPU: the launchers of `scan_kernels`."""
 
-from collections.abc import Callable, Hashable
 from functools import cache
 
 import torch
 from torch import Tensor
-from triton.runtime import driver
 
-from sglang_ext.srt.layers.launch import Bound
 from sglang_ext.srt.layers.logprobs import scan_kernels as kernels
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Logprobs
@@ -30,8 +27,8 @@ def scan_into(
     else:
         temperatures = out.logprobs
         factor = scale / min(max(temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
-    if candidate_ids is not None and candidate_ids.stride(1) != 1:
-        candidate_ids = candidate_ids.contiguous()
+    logits = _dense_rows(logits)
+    candidate_ids = None if candidate_ids is None else _dense_rows(candidate_ids)
     candidates = (
         (0, 0) if candidate_ids is None else (candidate_ids.shape[1], candidate_ids.stride(0))
     )
@@ -48,30 +45,29 @@ def scan_into(
     )  # fmt: skip
 
 
-def bind_scan(
+def scan_step(
     records: Tensor,
-    temperatures: Tensor,
-    candidate_ids: Tensor,
-    k: int,
     logits: Tensor,
-    form: Hashable,
-    greedy: bool = False,
-) -> Callable[..., None]:
-    """A function of logits, tokens, work and rows that fills `records` [requests, width, words].
-
-    All that can be is settled here, once. It serves every step of the same `form` as this one.
-    """
-    (requests, width, _), vocab = records.shape, logits.shape[1]
+    tokens: Tensor,
+    temperatures: Tensor,
+    k: int,
+    candidate_ids: Tensor,
+    rows: Tensor | None,
+    lengths: Tensor | None,
+) -> None:
+    """Fill `records` [requests, width, words]. See `records.step_records`."""
+    (requests, width, _), vocab, logits = records.shape, logits.shape[1], _dense_rows(logits)
     splits, padded_splits, words = _layout(vocab, k)
-    run = Bound(
-        kernels.scan_records, (logits.device, form), requests * width * splits,
-        temperatures, candidate_ids, records, *_scratch(logits, requests * width, words), width, k,
-        candidate_ids.shape[1], logits.stride(0), words, vocab, padded_splits, greedy,
+    accepted = (None if part is None else part.int().contiguous() for part in (rows, lengths))
+    kernels.scan_records[(requests * width * splits,)](
+        logits, tokens.contiguous(), *accepted, temperatures, candidate_ids, records,
+        *_scratch(logits, requests * width, words), width, k, candidate_ids.shape[1],
+        logits.stride(0), words, vocab, padded_splits,
     )  # fmt: skip
-    # Without a tape, the records are copied onto themselves, so one compiled kernel does both.
-    return lambda logits, tokens, work, rows, tape=None, offset=0: run(
-        logits, tokens, work, rows, *((records, 0) if tape is None else (tape, offset))
-    )
+
+
+def _dense_rows(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 @cache
@@ -84,15 +80,7 @@ def _layout(vocab: int, k: int) -> tuple[int, int, int]:
     return splits, padded, -(-words // 32) * 32
 
 
-# The kernels leave their counters at zero, so a stream keeps one set and saves a launch per call.
-# A set that is outgrown stays alive, for the CUDA graphs that may point at it.
-_arrivals: dict[tuple[int, int], list[Tensor]] = {}
-
-
 def _scratch(logits: Tensor, rows: int, words: int) -> tuple[Tensor, Tensor]:
-    device = logits.device
-    stream = driver.active.get_current_stream(device.index) if logits.is_cuda else 0
-    counters = _arrivals.setdefault((logits.get_device(), stream), [])
-    if not counters or len(counters[-1]) < rows:
-        counters.append(torch.zeros(max(4096, 2 * rows), dtype=torch.int32, device=device))
-    return torch.empty(rows * words, dtype=torch.float32, device=device), counters[-1]
+    """Memory for each row's splits, and a counter of those that have ended."""
+    arrivals = logits.new_zeros(rows, dtype=torch.int32)
+    return logits.new_empty(rows * words, dtype=torch.float32), arrivals

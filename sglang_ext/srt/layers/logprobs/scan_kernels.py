@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from sglang_ext.srt.layers.logprobs import types
-from sglang_ext.srt.layers.logprobs.reduce_kernels import MASKED, decay, merge_splits, ordered
 from sglang_ext.srt.layers.logprobs.select_kernels import select_largest, sort_largest
+from sglang_ext.srt.layers.softmax_kernels import MASKED, decay, merge_splits, ordered
 
 SPLIT = tl.constexpr(4096)
 GROUP = tl.constexpr(64)
@@ -91,7 +91,7 @@ def _top_k(
 @triton.jit
 def _score_row(
     row: tl.tensor,
-    target: tl.tensor | None,
+    target: tl.tensor,
     factor: tl.tensor,
     k: tl.tensor,
     candidate_ids: tl.tensor,
@@ -102,24 +102,18 @@ def _score_row(
     extras: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
-) -> tl.tensor:
-    """Whether this program was the row's last, and so wrote its results.
+) -> None:
+    """Reduce one split of a row. The program that ends last also writes the row's results.
 
     `out` points at this row's part of each field of `Logprobs`. Bit 0 of `extras` asks for the
-    entropy and bit 1 for the rank. `arrivals` is a counter, which is left at 0. Without a
-    `target`, it is the argmax that is scored.
+    entropy and bit 1 for the rank. `arrivals` is a counter that starts at 0.
     """
-    if target is None:
-        target_logit = tl.full([], float("inf"), tl.float32)
-    else:
-        target_logit = _logits_at(row, target, VOCAB)
-    is_last = _reduce_split(row, target_logit, factor, k, scratch, arrivals, VOCAB, SPLITS)
-    if is_last:
-        tl.store(arrivals, 0)
+    target_logit = _logits_at(row, target, VOCAB)
+    if _reduce_split(row, target_logit, factor, k, scratch, arrivals, VOCAB, SPLITS):
         peak, log_sum, argmax, entropy, ahead = merge_splits(
             scratch, tl.cdiv(VOCAB, SPLIT), factor, SPLITS
         )
-        tl.store(out[0], (0.0 if target is None else (target_logit - peak) * factor) - log_sum)
+        tl.store(out[0], (target_logit - peak) * factor - log_sum)
         tl.store(out[1], argmax)
         if k > 0:
             _top_k(row, k, scratch + 5 * SPLITS, out[2], out[3], peak, factor, log_sum, VOCAB)
@@ -129,7 +123,6 @@ def _score_row(
             tl.store(out[4] + entry, (logits - peak) * factor - log_sum, entry < candidates)
         tl.store(out[5], entropy, extras & 1 != 0)
         tl.store(out[6], ahead + 1, extras & 2 != 0)
-    return is_last
 
 
 @triton.jit(
@@ -179,16 +172,14 @@ def scan_rows(
 
 
 @triton.jit(
-    do_not_specialize=["tape_offset", "width", "k", "candidates"],
-    do_not_specialize_on_alignment=["tokens", "temperatures", "candidate_ids", "work", "rows"],
+    do_not_specialize=["width", "k", "candidates"],
+    do_not_specialize_on_alignment=["tokens", "rows", "lengths", "temperatures", "candidate_ids"],
 )
 def scan_records(
     logits: tl.tensor,
     tokens: tl.tensor,
-    work: tl.tensor | None,
     rows: tl.tensor | None,
-    tape: tl.tensor,
-    tape_offset: tl.tensor,
+    lengths: tl.tensor | None,
     temperatures: tl.tensor,
     candidate_ids: tl.tensor,
     records: tl.tensor,
@@ -201,49 +192,28 @@ def scan_records(
     scratch_stride: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
-    GREEDY: tl.constexpr,
 ) -> None:
     """Score a decoding step into `records`, laid out as `record_layout.py` says.
 
-    A request has `width` slots. `work` lists the slots to score, padded with -1, and `rows` maps
-    a slot to its row of `logits` and `tokens`. Without them, slot and row are the same.
-    With `GREEDY`, a row's token is its argmax, and is written to `tokens`.
-
-    Each finished record is copied to `tape` as a run of words. That may be pinned host memory,
-    which spares the scheduler the launch of a copy.
+    A request has `width` slots, of which it accepted the first `lengths`, and `rows` maps a slot
+    to its row of `logits` and `tokens`. Without the two, slot and row are the same.
     """
-    job = (tl.program_id(0) // tl.cdiv(VOCAB, SPLIT)).to(tl.int64)
-    slot = job
-    if work is not None:
-        slot = tl.load(work + job).to(tl.int64)
-    if slot >= 0:
-        row = slot
-        if rows is not None:
-            row = tl.maximum(tl.load(rows + slot), 0).to(tl.int64)
-        request = slot // width
-        token = None if GREEDY else tl.load(tokens + row)
-        words = 5 + 2 * k + candidates
-        integers = records + slot * words
+    slot = (tl.program_id(0) // tl.cdiv(VOCAB, SPLIT)).to(tl.int64)
+    request, row = slot // width, slot
+    if rows is not None:
+        is_accepted = slot % width < tl.load(lengths + request)
+        row = tl.load(rows + slot, is_accepted, -1).to(tl.int64)
+    if row >= 0:
+        token = tl.load(tokens + row)
+        integers = records + slot * (5 + 2 * k + candidates)
         floats = integers.to(tl.pointer_type(tl.float32))
+        tl.store(integers, token, tl.program_id(0) % tl.cdiv(VOCAB, SPLIT) == 0)
         out = (
             floats + 1, integers + 2, floats + 5, integers + 5 + k, floats + 5 + 2 * k,
             floats + 3, integers + 4,
         )  # fmt: skip
-        is_last = _score_row(
+        _score_row(
             logits + row * logits_stride, token, 1 / tl.load(temperatures + request), k,
-            candidate_ids + request * candidates, candidates, scratch + job * scratch_stride,
-            arrivals + job, out, 3, VOCAB, SPLITS,
+            candidate_ids + request * candidates, candidates, scratch + slot * scratch_stride,
+            arrivals + slot, out, 3, VOCAB, SPLITS,
         )  # fmt: skip
-        if is_last:
-            if GREEDY:
-                tl.debug_barrier()
-                best = tl.load(integers + 2)
-                tl.store(tokens + row, best)
-                tl.store(integers, best)
-            else:
-                tl.store(integers, token)
-            tl.debug_barrier()
-            for start in range(0, words, 128):
-                word = start + tl.arange(0, 128)
-                record = tl.load(integers + word, word < words)
-                tl.store(tape + tape_offset + slot * words + word, record, word < words)

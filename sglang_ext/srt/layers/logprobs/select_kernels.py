@@ -8,7 +8,15 @@ Values must be `ordered`, and lie in scratch memory: ties that lose are overwrit
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.reduce_kernels import HUGE, LIVE, MASKED, unmasked
+from sglang_ext.srt.layers.softmax_kernels import (
+    HUGE,
+    LIVE,
+    MASKED,
+    float_at,
+    lower_half,
+    place_of,
+    unmasked,
+)
 
 # A sort takes up to this many values beyond k, which saves the search for the exact cutoff.
 SORT_SLACK = tl.constexpr(32)
@@ -31,21 +39,6 @@ def _ids(
 
 
 @triton.jit
-def _halfway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The float with as many floats below it, down to `low`, as above: 32 halvings reach any."""
-    middle = (_place(low) + _place(high)) >> 1
-    magnitude = tl.abs(middle).to(tl.int32).to(tl.float32, bitcast=True)
-    return tl.where(middle < 0, -magnitude, magnitude)
-
-
-@triton.jit
-def _place(value: tl.tensor) -> tl.tensor:
-    """A float's number among all floats, counted from 0."""
-    magnitude = tl.abs(value).to(tl.int32, bitcast=True).to(tl.int64)
-    return tl.where(value < 0, -magnitude, magnitude)
-
-
-@triton.jit
 def _probe(
     low: tl.tensor,
     high: tl.tensor,
@@ -58,12 +51,12 @@ def _probe(
     """The next cutoff to try between `low` and `high`; `low` itself when none is left.
 
     Logit tails fall off exponentially, so it interpolates the logarithm of the count. Should that
-    be slow, every other step halves the interval.
+    be slow, every other step halves the floats between the two: 32 halvings reach any.
     """
     share = tl.log(reached / goal) / tl.log(reached / tl.maximum(above, 0.5))
     guess = tl.where(low > LIVE, low + share * (high - low), high - spread * (1 + step))
     trusted = (guess > low) & (guess < high) & ((step < 6) | (step % 2 == 1))
-    return tl.where(trusted, guess, _halfway(low, high))
+    return tl.where(trusted, guess, float_at(lower_half(place_of(low), place_of(high))))
 
 
 @triton.jit
@@ -217,4 +210,4 @@ def _entries(
     value = tl.load(bits + entry, entry < count, 0).to(tl.float32, bitcast=True)
     value = tl.where(entry < count, value, _ABSENT)
     token = tl.load(ids + entry, entry < count, 0)
-    return value, token, (_place(value) << 32) - token
+    return value, token, (place_of(value).to(tl.int64) << 32) - token

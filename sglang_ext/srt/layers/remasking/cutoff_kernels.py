@@ -9,30 +9,12 @@ corrects the following guess. The sample decides only how many passes it takes.
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.reduce_kernels import MASKED, decay
 from sglang_ext.srt.layers.remasking.sweep_kernels import Row, Window, read, sweep
+from sglang_ext.srt.layers.softmax_kernels import MASKED, decay, float_at, lower_half, place_of
 
 _RUNS, _RUN = tl.constexpr(512), tl.constexpr(16)
 # A pivot is aimed this many tokens above the cutoff, which puts the cutoff mid-window.
 _LEAD = tl.constexpr(320.0)
-
-
-@triton.jit
-def _place(value: tl.tensor) -> tl.tensor:
-    """A float's number among all floats, counted from 0."""
-    magnitude = tl.abs(value).to(tl.int32, bitcast=True)
-    return tl.where(value < 0, -magnitude, magnitude)
-
-
-@triton.jit
-def _value(place: tl.tensor) -> tl.tensor:
-    return tl.where(place < 0, -place | -(2**31), place).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _upper_half(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The mean of two places, rounded up, where their sum could overflow."""
-    return (low | high) - ((low ^ high) >> 1)
 
 
 @triton.jit
@@ -55,7 +37,7 @@ def _span(row: Row, window: Window, BY_COUNT: tl.constexpr) -> tuple[tl.tensor, 
     """The window's floor, the measure from its pivot up, and the measure above its floor."""
     floor = tl.max(window.fourth)
     above = tl.sum(window.counts if BY_COUNT else window.masses)
-    return floor, above, above + _within(row, window, _value(_place(floor) + 1), BY_COUNT)
+    return floor, above, above + _within(row, window, float_at(place_of(floor) + 1), BY_COUNT)
 
 
 @triton.jit
@@ -81,13 +63,13 @@ def _aim(
         measures = tl.where(sample >= low, _measures(row, sample, BY_COUNT), 0.0)
         sampled = tl.sum(measures)
         if sampled > 0:
-            lower, upper = _place(low), _place(high)
+            lower, upper = place_of(low), place_of(high)
             while lower < upper:
-                middle = _upper_half(lower, upper)
-                share = tl.sum(tl.where(sample >= _value(middle), measures, 0.0)) / sampled
-                enough = share * total + _measures(row, _value(middle), BY_COUNT) * _LEAD >= need
+                middle = lower_half(lower + 1, upper)
+                share = tl.sum(tl.where(sample >= float_at(middle), measures, 0.0)) / sampled
+                enough = share * total + _measures(row, float_at(middle), BY_COUNT) * _LEAD >= need
                 lower, upper = tl.where(enough, middle, lower), tl.where(enough, upper, middle - 1)
-            pivot = tl.minimum(_value(lower + 1), high)
+            pivot = tl.minimum(float_at(lower + 1), high)
     return pivot
 
 
@@ -119,10 +101,10 @@ def find_cutoff(
         window = sweep(row, pivot, VOCAB)
         floor, above, reached = _span(row, window, BY_COUNT)
 
-    lower = tl.maximum(_place(floor) + 1, _place(low))
-    upper = _place(tl.minimum(window.pivot, row.peak))
+    lower = tl.maximum(place_of(floor) + 1, place_of(low))
+    upper = place_of(tl.minimum(window.pivot, row.peak))
     while lower < upper:
-        middle = _upper_half(lower, upper)
-        enough = above + _within(row, window, _value(middle), BY_COUNT) >= goal
+        middle = lower_half(lower + 1, upper)
+        enough = above + _within(row, window, float_at(middle), BY_COUNT) >= goal
         lower, upper = tl.where(enough, middle, lower), tl.where(enough, upper, middle - 1)
-    return _value(lower), window
+    return float_at(lower), window

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.reduce_kernels import MASKED, decay
 from sglang_ext.srt.layers.remasking import noise, settings
 from sglang_ext.srt.layers.remasking.cutoff_kernels import find_cutoff
 from sglang_ext.srt.layers.remasking.sweep_kernels import LANES, Row, kept, read, survey
+from sglang_ext.srt.layers.softmax_kernels import MASKED, decay
 
 _STRIDE, _FIRST, _SECOND = map(tl.constexpr, (noise.STRIDE, noise.FIRST, noise.SECOND))
 _FACTOR, _TOP_K, _TOP_P, _SEED, _WORDS = map(

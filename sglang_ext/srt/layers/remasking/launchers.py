@@ -1,9 +1,8 @@
-"""The denoising step on a GPU, in two launches. The functions are those of `twin`."""
+"""The denoising step on a GPU, in two launches. The functions are those of `reference`."""
 
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.launch import launch
 from sglang_ext.srt.layers.remasking.draw_kernels import draw_rows
 from sglang_ext.srt.layers.remasking.fix_kernels import fix_blocks
 from sglang_ext.srt.layers.remasking.noise import LANES
@@ -15,8 +14,7 @@ def draw(
     draws = logits.new_empty(*masked.shape, 4, dtype=torch.float32)
     (rows, vocab), stride = logits.shape, logits.stride(0)
     aligned = (logits.data_ptr() | stride * logits.element_size()) % 16 == 0
-    launch(
-        draw_rows, (logits.device, logits.dtype, vocab, aligned), rows,
+    draw_rows[(rows,)](
         logits, masked, steps, positions, table, draws, mask_id if 0 <= mask_id < vocab else -1,
         masked.shape[1], stride, vocab, _padded(-(-vocab // LANES)), aligned,
     )  # fmt: skip
@@ -26,10 +24,7 @@ def draw(
 def fix(draws: Tensor, tokens: Tensor, masked: Tensor, steps: Tensor, table: Tensor) -> Tensor:
     records = tokens.new_empty(*tokens.shape, 2, dtype=torch.int32)
     requests, block = tokens.shape
-    launch(
-        fix_blocks, (tokens.device, _padded(block)), requests,
-        draws, tokens, masked, steps, table, records, block, _padded(block),
-    )  # fmt: skip
+    fix_blocks[(requests,)](draws, tokens, masked, steps, table, records, block, _padded(block))
     return records
 
 

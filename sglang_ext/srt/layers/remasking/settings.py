@@ -4,9 +4,11 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from sglang_ext.srt.layers.device import to_device
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE
 
 STRATEGIES = ("sequential", "low_confidence_static", "low_confidence_dynamic", "entropy_bounded")
@@ -33,11 +35,8 @@ class Settings(NamedTuple):
 
 def upload(settings: Sequence[Settings], device: torch.device) -> Tensor:
     """The table [B, WORDS], sent in one copy that the host does not wait for."""
-    rows = bytearray().join(map(_row, settings)) or bytearray(_ROW.size)  # torch refuses no bytes
-    table = torch.frombuffer(rows, dtype=torch.float32).view(-1, WORDS)
-    if device.type == "cuda":
-        table = table.pin_memory()
-    return table.to(device, non_blocking=True)
+    rows = bytearray().join(map(_row, settings))
+    return to_device(np.frombuffer(rows, np.float32).reshape(-1, WORDS), device)
 
 
 def _row(request: Settings) -> bytes:

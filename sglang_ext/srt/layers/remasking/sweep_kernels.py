@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.reduce_kernels import MASKED, decay, ordered
 from sglang_ext.srt.layers.remasking import noise
+from sglang_ext.srt.layers.softmax_kernels import MASKED, decay, ordered, rebase
 
 LANES = tl.constexpr(noise.LANES)
 _STAGES = tl.constexpr(5)
@@ -105,9 +105,7 @@ def survey(
     window, starts = _survey_tile(window, starts, values, tail, factor)
 
     peak = tl.max(window.first)
-    shares = decay(window.first - peak, factor)
-    masses = shares * window.masses
-    moments = shares * window.moments + masses * (window.first - peak)
+    masses, moments = rebase(window.masses, window.moments, window.first - peak, factor)
     argmax = tl.min(tl.where(window.first == peak, starts + lanes, VOCAB - 1))
     zeros = tl.zeros([LANES], tl.float32)
     window = Window(

@@ -6,7 +6,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.remasking import twin
+from sglang_ext.srt.layers.device import has_kernels
+from sglang_ext.srt.layers.remasking import reference
 from sglang_ext.srt.layers.remasking.settings import STRATEGIES, Settings, upload
 
 
@@ -64,7 +65,7 @@ def warm_up(
     vocab_size: int, block: int, mask_id: int, device: torch.device | str, dtype: torch.dtype
 ) -> None:
     """Compile the kernels for logits of `dtype`, in rows that are aligned and rows that are not."""
-    if _backend(torch.device(device)) is twin:
+    if not has_kernels(torch.device(device)):
         return
     unmasker = Unmasker([Settings(STRATEGIES[0], 1, 0.0, 0.0, 1.0, 1, 1.0, 0)], mask_id, device)
     tokens = torch.zeros(1, block, dtype=torch.int64, device=device)
@@ -74,8 +75,8 @@ def warm_up(
 
 
 def _backend(device: torch.device) -> ModuleType:
-    if device.type != "cuda" or torch.version.hip is not None:
-        return twin
+    if not has_kernels(device):
+        return reference
     from sglang_ext.srt.layers.remasking import launchers
 
     return launchers

@@ -8,34 +8,11 @@ from sglang_ext.srt.layers.thinking import rules
 _WORDS, _RULES = tl.constexpr(rules.WORDS), tl.constexpr(rules.RULES_AT)
 _MARKERS, _CLOSE = tl.constexpr(rules.MARKERS_AT), tl.constexpr(rules.CLOSE_AT)
 _BITS, _CLOSED = tl.constexpr(rules.MAX_MARKER_TOKENS), tl.constexpr(rules.CLOSED)
-_FILL, _SCAN = tl.constexpr(4096), tl.constexpr(16384)
+_FILL = tl.constexpr(4096)
 
 
 @triton.jit
-def load_state(slot: tl.tensor, NODES: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A slot's `State`, once for each node."""
-    first = slot + tl.zeros([NODES], tl.int32)
-    return tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
-
-
-@triton.jit
-def store_state(
-    first: tl.tensor,
-    marks: tl.tensor,
-    begun: tl.tensor,
-    spent: tl.tensor,
-    at: tl.tensor,
-    used: tl.tensor | None,
-) -> None:
-    """Each node's `State`, from its address `first` [N] on."""
-    tl.store(first, marks, used)
-    tl.store(first + 1, begun, used)
-    tl.store(first + 2, spent, used)
-    tl.store(first + 3, at, used)
-
-
-@triton.jit
-def places_in(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
+def _places_in(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
     """For each `token` [N], a bit per place of `pattern` that holds it."""
     lane = tl.arange(0, 64).to(tl.int64)
     same = token[:, None] == tl.load(pattern + lane, lane < _BITS, -1)[None, :]
@@ -43,7 +20,7 @@ def places_in(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_token(
+def _read_token(
     slot: tl.tensor,
     marks: tl.tensor,
     begun: tl.tensor,
@@ -52,7 +29,7 @@ def read_token(
     in_markers: tl.tensor,
     in_close: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """`Rules.replay` for one token per node, given by its `places_in`."""
+    """`Rules.replay` for one token per node, given by its `_places_in`."""
     budget, heads = tl.load(slot + _RULES), tl.load(slot + _RULES + 1)
     opens, ends = tl.load(slot + _RULES + 2), tl.load(slot + _RULES + 3)
     is_open, forcing = spent != _CLOSED, spent >= budget
@@ -85,7 +62,7 @@ def _advance(
     first_child: tl.tensor | None,
     next_sibling: tl.tensor | None,
     words: tl.tensor,
-    reached: tl.tensor | None,
+    reached: tl.tensor,
     nodes: tl.tensor,
     NODES: tl.constexpr,
 ) -> tl.tensor:
@@ -95,14 +72,16 @@ def _advance(
     node = tl.arange(0, NODES)
     used = node < nodes
     token = tl.load(tokens + first + node, used & (first >= 0), 0).to(tl.int64)
-    in_markers, in_close = places_in(slot + _MARKERS, token), places_in(slot + _CLOSE, token)
+    in_markers, in_close = _places_in(slot + _MARKERS, token), _places_in(slot + _CLOSE, token)
 
-    marks0, begun0, spent0, at0 = load_state(slot, NODES)
-    marks, begun, spent, at = read_token(slot, marks0, begun0, spent0, at0, in_markers, in_close)
+    root = slot + 0 * node
+    marks0, begun0 = tl.load(root), tl.load(root + 1)
+    spent0, at0 = tl.load(root + 2), tl.load(root + 3)
+    marks, begun, spent, at = _read_token(slot, marks0, begun0, spent0, at0, in_markers, in_close)
     if first_child is None:
         marks, begun = tl.where(first < 0, marks0, marks), tl.where(first < 0, begun0, begun)
         spent, at = tl.where(first < 0, spent0, spent), tl.where(first < 0, at0, at)
-        out = slot + 0 * node
+        out = root
     else:
         child = tl.load(first_child + row * nodes + node, used, -1)[None, :] == node[:, None]
         sibling = tl.load(next_sibling + row * nodes + node, used, -1)[None, :] == node[:, None]
@@ -113,13 +92,16 @@ def _advance(
             begun0 = _inherit(child, sibling, begun, begun0)
             spent0 = _inherit(child, sibling, spent, spent0)
             at0 = _inherit(child, sibling, at, at0)
-            marks, begun, spent, at = read_token(
+            marks, begun, spent, at = _read_token(
                 slot, marks0, begun0, spent0, at0, in_markers, in_close
             )
         out = reached + (job * nodes + node) * _RULES
     forced = tl.load(slot + _CLOSE + at, used & (spent >= tl.load(slot + _RULES)), -1)
     tl.debug_barrier()  # every warp has read the slot before one writes it
-    store_state(out, marks, begun, spent, at, used)
+    tl.store(out, marks, used)
+    tl.store(out + 1, begun, used)
+    tl.store(out + 2, spent, used)
+    tl.store(out + 3, at, used)
     return forced
 
 
@@ -151,43 +133,6 @@ def force_closes(
             for start in range(0, VOCAB, _FILL):
                 ids = start + tl.arange(0, _FILL)
                 tl.store(cells + ids, tl.where(ids == only, 0.0, -float("inf")), ids < VOCAB)
-
-
-@triton.jit
-def _argmax(row: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    """As PyTorch's: the first of equals, and NaN counts as the largest."""
-    lane = tl.arange(0, _SCAN)
-    peaks, starts = tl.full([_SCAN], -float("inf"), tl.float32), tl.zeros([_SCAN], tl.int32)
-    for start in range(0, VOCAB, _SCAN):
-        logits = tl.load(row + start + lane, start + lane < VOCAB, -float("inf")).to(tl.float32)
-        logits = tl.where(logits == logits, logits, float("inf"))
-        starts, peaks = tl.where(logits > peaks, start, starts), tl.maximum(logits, peaks)
-    return tl.min(tl.where(peaks == tl.max(peaks), starts + lane, VOCAB))
-
-
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens", "jobs"])
-def choose_tokens(
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    jobs: tl.tensor,
-    words: tl.tensor,
-    chosen: tl.tensor,
-    count: tl.tensor,
-    stride: tl.tensor,
-    VOCAB: tl.constexpr,
-) -> None:
-    """A plain greedy step: each row's forced token, or else its argmax. There are `count` jobs."""
-    row, job = tl.program_id(0), tl.full([], -1, tl.int32)
-    for start in range(0, count, 512):
-        index = start + tl.arange(0, 512)
-        is_own = tl.load(jobs + 3 * index, index < count, -1) == row
-        job = tl.maximum(job, tl.max(tl.where(is_own, index, -1)))
-    token = tl.full([], -1, tl.int64)
-    if job >= 0:
-        token = tl.max(_advance(job, tokens, jobs, None, None, words, None, 1, 1))
-    if token < 0:
-        token = _argmax(logits + row.to(tl.int64) * stride, VOCAB).to(tl.int64)
-    tl.store(chosen + row, token)
 
 
 @triton.jit(

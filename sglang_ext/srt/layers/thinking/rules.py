@@ -103,13 +103,6 @@ class Rules:
         return State(marks, begun, min(spent + 1, self.budget), at)
 
 
-class Thought(NamedTuple):
-    """A request's rules, and a state under them."""
-
-    rules: Rules
-    state: State
-
-
 @lru_cache(maxsize=64)
 def _build(close: tuple[int, ...], *markers: tuple[int, ...]) -> _Automaton:
     """The start marker comes first."""

@@ -1,0 +1,45 @@
+"""What we import from SGLang under the same name in every release."""
+
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.dllm.algorithm import algo_name_to_cls
+from sglang.srt.dllm.algorithm.base import DllmAlgorithm
+from sglang.srt.entrypoints import http_server
+from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
+from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.layers.dp_attention import is_dp_attention_enabled
+from sglang.srt.layers.logits_processor import (
+    LogitsMetadata,
+    LogitsProcessor,
+    LogitsProcessorOutput,
+    should_apply_lm_head_quant_method,
+)
+from sglang.srt.layers.logprob_processor import InputLogprobProcessor, LogprobResult
+from sglang.srt.layers.sampler import Sampler
+from sglang.srt.lora.utils import get_lm_head_pruned_lens
+from sglang.srt.managers.io_struct import (
+    GenerateReqInput,
+    TokenizedGenerateReqInput,
+    unwrap_from_pickle,
+)
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
+from sglang.srt.parser.reasoning_parser import ReasoningParser
+from sglang.srt.parser.template_manager import TemplateManager
+from sglang.srt.runtime_context import (
+    get_disagg,
+    get_exec,
+    get_parallel,
+    get_schedule,
+    get_serving,
+    get_spec,
+)
+from sglang.srt.sampling.sampling_params import (
+    CustomParamValue,
+    SamplingParams,
+    get_request_reasoning_end_token_ids,
+    get_request_reasoning_in_grammar,
+)

@@ -1,0 +1,97 @@
+"""The functions that we hook in every release. A release's module adds its own.
+
+Targets are under `sglang`. A hook takes the original function, then that function's arguments.
+"""
+
+SCHEDULER = "srt.managers.scheduler.Scheduler"
+COMPONENTS = "srt.managers.scheduler_components"
+_TOKENIZER = "srt.managers.tokenizer_manager.TokenizerManager"
+_INPUT = "srt.managers.io_struct.GenerateReqInput"
+_CHAT = "srt.entrypoints.openai.serving_chat.OpenAIServingChat"
+_COMPLETION = "srt.entrypoints.openai.serving_completions.OpenAIServingCompletion"
+_STREAMER = f"{COMPONENTS}.output_streamer.SchedulerOutputStreamer"
+_LISTS = f"{COMPONENTS}.logprob_result_processor.SchedulerLogprobResultProcessor"
+_EXPORTER = "srt.observability.request_metrics_exporter.RequestMetricsExporter"
+_LOGPROBS = "srt.layers.logprob_processor"
+_SPEC = "kernels.ops.speculative"
+_LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
+
+# These hooks are under `sglang_ext.srt.hooks`.
+FEATURE_HOOKS = {
+    "srt.parser.template_manager.TemplateManager.initialize_templates": "request.attach_scorer",
+    f"{_CHAT}._convert_to_internal_request": "request.convert_openai",
+    f"{_COMPLETION}._convert_to_internal_request": "request.convert_openai",
+    "srt.entrypoints.http_server.serve_generate_request": "request.handle_generate",
+    f"{_INPUT}.normalize_batch_and_arguments": "request.normalize",
+    f"{_INPUT}.__getitem__": "request.pick",
+    f"{_TOKENIZER}._validate_one_request": "request.validate",
+    f"{_TOKENIZER}._create_tokenized_object": "request.tokenized",
+    f"{SCHEDULER}.init_model_worker": "admission.start",
+    f"{SCHEDULER}.get_internal_state": "admission.describe",
+    f"{SCHEDULER}._create_generation_req": "admission.create_req",
+    "srt.managers.utils.validate_input_length": "admission.validate",
+    f"{SCHEDULER}._add_request_to_queue": "schedule.enqueue",
+    f"{SCHEDULER}._should_defer_prefill": "schedule.defer_prefill",
+    f"{SCHEDULER}.update_running_batch": "schedule.before_decode",
+    f"{SCHEDULER}.pause_generation": "schedule.pause",
+    f"{SCHEDULER}._fetch_waiting_reqs": "schedule.fetch_for_diffusion",
+    "srt.managers.schedule_batch.ScheduleBatch.prepare_for_extend": "forward.prepare_prefill",
+    f"{SCHEDULER}.run_batch": "forward.run_batch",
+    f"{_LOGPROBS}.InputLogprobProcessor.forward": "forward.input_logprobs",
+    "srt.model_executor.model_runner.ModelRunner.sample": "sample.guide",
+    "srt.layers.sampler.Sampler.forward": "sample.sample",
+    f"{_LOGPROBS}.OutputLogprobProcessor.compute_logprobs": "sample.exact_logprobs",
+    f"{SCHEDULER}.process_batch_result": "result.collect",
+    f"{_LISTS}.add_input_logprob_return_values": "result.list_prompt",
+    f"{_STREAMER}.stream_output": "result.stream",
+    f"{SCHEDULER}.send_abort_output": "result.send_abort",
+    f"{_STREAMER}.build_additional_customized_info": "result.send",
+    f"{_TOKENIZER}._handle_batch_output": "reply.receive",
+    f"{_TOKENIZER}.update_request_meta_info": "reply.annotate",
+    f"{_TOKENIZER}.add_logprob_to_meta_info": "reply.add_logprobs",
+    f"{_TOKENIZER}._coalesce_streaming_chunks": "reply.coalesce",
+    "srt.utils.json_response.orjson_response": "reply.respond",
+    f"{_EXPORTER}._format_output_data": "reply.export",
+}
+
+# On the CPU platform only. These hooks are under `sglang_ext.platform`.
+PLATFORM_HOOKS = {
+    "srt.utils.numa_utils.init_threads_binding": "parallel.share_cores",
+    "srt.distributed.bootstrap._resolve_dist_init_method": "parallel.rendezvous",
+    "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": (
+        "sampling.skip_batch_invariance"
+    ),
+    "kernels.ops.sampling.murmur_hash.murmur_hash32": "sampling.hash_positions",
+    f"{_LORA}.prepare_lora_batch": "lora.prepare_batch",
+    f"{_LORA}.run_lora_a_sgemm": "lora.route",
+    f"{_LORA}.run_lora_b_sgemm": "lora.route",
+    "srt.lora.lora_manager.LoRAManager.__init__": "lora.without_pinning",
+    "srt.lora.lora_manager.LoRAManager.load_lora_adapter": "lora.without_pinning",
+    "srt.lora.lora_manager.LoRAManager.load_lora_adapter_from_tensors": "lora.without_pinning",
+    "srt.layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": (
+        "attention.forward_extend"
+    ),
+    "srt.speculative.draft_utils.DraftBackendFactory.create_decode_backend": (
+        "attention.draft_steps"
+    ),
+    "srt.speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend": (
+        "attention.draft_extend"
+    ),
+    "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": "slots.skip_copy_kernel",
+    "srt.mem_cache.allocation.assign_req_to_token_pool_func": "slots.assign",
+    f"{_SPEC}.cache_locs.assign_draft_cache_locs_contiguous_func": "slots.for_draft",
+    f"{_SPEC}.cache_locs.fill_front_out_cache_loc_func": "slots.front",
+    f"{_SPEC}.eagle.fill_accept_out_cache_loc_func": "slots.accepted",
+    f"{_SPEC}.eagle.fill_bonus_tokens_func": "speculation.bonus_tokens",
+    f"{_SPEC}.spec_tree.build_tree_kernel_efficient_func": "speculation.build_chain",
+    f"{_SPEC}.spec_tree.verify_tree_greedy_func": "speculation.verify_greedy",
+}
+
+# Names that SGLang leaves as None without an accelerator, so there is nothing to wrap.
+PLATFORM_FUNCTIONS = {
+    "srt.speculative.eagle_utils.tree_speculative_sampling_target_only": (
+        "speculation.verify_sampled"
+    ),
+    "srt.speculative.eagle_utils.top_k_renorm_prob": "sampling.keep_top_k",
+    "srt.speculative.eagle_utils.top_p_renorm_prob": "sampling.keep_top_p",
+}

@@ -1,0 +1,137 @@
+"""SGLang 0.5.23. Every release's module has these names; their meaning is described here."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
+from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
+from sglang.srt.mem_cache import common, memory_pool
+from sglang.srt.utils.common import use_intel_amx_backend
+from torch import Tensor
+
+from sglang_ext.srt.compat import targets
+
+_POLICY = "srt.managers.schedule_policy"
+_BATCH = "srt.managers.schedule_batch"
+
+FEATURE_HOOKS = targets.FEATURE_HOOKS | {
+    f"{_POLICY}.SchedulePolicy.calc_priority": "schedule.order_queue",
+    f"{_POLICY}.PrefillAdder.add_one_req": "schedule.admit",
+    f"{_POLICY}.PrefillAdder._get_dllm_remain_tokens": "schedule.diffusion_chunk",
+    f"{_BATCH}.Req._compute_max_prefix_len": "schedule.prefix_limit",
+    f"{_BATCH}.ScheduleBatch._get_decode_retraction_order": "schedule.retraction_order",
+    f"{_BATCH}.ScheduleBatch.retract_decode": "schedule.retract",
+    "srt.speculative.eagle_utils.eagle_sample": "verify.accept_tree",
+}
+
+# Those whose verification we hook.
+SERVED_DRAFTERS: tuple[str, ...] = ("EAGLE", "EAGLE3", "STANDALONE", "NGRAM")
+# A `LogitsProcessor` that overrides one of these has arithmetic of its own.
+HEAD_METHODS: tuple[str, ...] = ("_get_logits", "_compute_lm_head", "_copy_logits_to_buffer")
+
+
+# The tokenizer manager
+
+
+def held_back(manager: Any) -> int:
+    """How far `max_req_input_len` lies below the smaller of the window and the KV pool."""
+    return 6
+
+
+def own_logprob_fields(request: Any) -> dict[str, bool]:
+    """Fields of this release's requests under which SGLang must compute the logprobs."""
+    return {}
+
+
+def own_attention_fields(request: Any) -> dict[str, bool]:
+    """Fields of this release's requests that change what a token attends to."""
+    return {}
+
+
+def new_output_ids(batch_output: Any, row: int) -> Sequence[int]:
+    return batch_output.output_ids[row]
+
+
+# The scheduler
+
+
+def own_conflicts(scheduler: Any) -> dict[str, bool]:
+    """Options of this release that rule out our logprobs, guidance and budgets."""
+    return {"--enable-pdmux": scheduler.enable_pdmux}
+
+
+def ordered_queue(given: Any, returned: Any) -> list[Req]:
+    """The list in which `calc_priority` leaves its order."""
+    return given
+
+
+def retracting_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The batch among the arguments of `retract_decode`."""
+    return args[0]
+
+
+def preempt_for(req: Req, adder: PrefillAdder, scheduler: Any) -> None:
+    adder.preempt_to_schedule(req)
+
+
+def retract(req: Req, scheduler: Any) -> None:
+    """Free a request's memory, so that it can be queued again."""
+    common.release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
+    req.reset_for_retract()
+    if scheduler.chunked_req is req:
+        scheduler.chunked_req = None
+
+
+def discard(req: Req, scheduler: Any) -> None:
+    """End a request at once, and send nothing."""
+    req.finished_reason = FINISH_ABORT()
+    if req.kv.holds_kv or req.kv.holds_mamba:
+        common.release_kv_cache(req, scheduler.tree_cache, checkpoint=False)
+
+
+def finish_after_step(req: Req, reason: FINISH_ABORT) -> None:
+    req.to_finish = reason
+
+
+# The forward pass
+
+
+def wrap_delayed_sample(result: Any, wrap: Callable[[Any], Any]) -> None:
+    """Wrap the function, if there is one, that samples a batch after `run_batch` has returned."""
+    if result.delay_sample_func is not None:
+        result.delay_sample_func = wrap(result.delay_sample_func)
+
+
+def is_all_greedy(sampling_info: Any) -> bool:
+    return sampling_info.is_all_greedy
+
+
+def finish_logits(sampler: Any, logits: Tensor, sampling_info: Any) -> Any:
+    """Apply custom processors and the repair of NaN. Returns the `sampling_info` to draw with."""
+    sampler._preprocess_logits(logits, sampling_info)
+    if sampling_info.has_custom_logit_processor:
+        sampling_info = copy.copy(sampling_info)
+        sampling_info.has_custom_logit_processor = False
+    return sampling_info
+
+
+def has_own_layout(processor: Any, head: Any) -> bool:
+    """Whether an option of this release spreads the head over other ranks than the TP group's."""
+    return False
+
+
+def live_vocab_size(processor: Any) -> int:
+    """Logits from this id on are padding."""
+    return processor.vocab_size
+
+
+def cached_kv(backend: Any, layer: Any) -> tuple[Tensor, Tensor]:
+    """The keys and values of `torch_native` attention, by slot."""
+    pool = backend.token_to_kv_pool
+    return pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+
+
+def store_kv(backend: Any, layer: Any, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    where = memory_pool.KVWriteLoc(slots, backend.swa_out_cache_loc)
+    backend.token_to_kv_pool.set_kv_buffer(layer, where, keys, values)

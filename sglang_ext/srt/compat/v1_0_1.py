@@ -1,0 +1,137 @@
+"""SGLang 1.0.1. `v0_5_23.py` describes each name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sglang.srt.layers.attention import torch_native_backend
+from sglang.srt.managers import io_struct
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.req_types import FINISH_ABORT
+from sglang.srt.managers.scheduler_components.prefill_admission import (
+    CLIP_MAX_NEW_TOKENS,
+    AddReqResult,
+    PrefillAdder,
+)
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.utils.device import use_intel_amx_backend
+from torch import Tensor
+
+from sglang_ext.srt.compat import targets
+
+_ADDER = f"{targets.COMPONENTS}.prefill_admission.PrefillAdder"
+_RESULTS = f"{targets.COMPONENTS}.batch_result_processor.SchedulerBatchResultProcessor"
+_VERIFY = "srt.sampling.sampling_pipeline.VerifyStep"
+
+FEATURE_HOOKS = targets.FEATURE_HOOKS | {
+    "srt.managers.schedule_policies.planner.SchedulePlanner.calc_priority": "schedule.order_queue",
+    f"{_ADDER}.add_one_req": "schedule.admit",
+    f"{_ADDER}._get_dllm_remain_tokens": "schedule.diffusion_chunk",
+    "srt.managers.req.Req._compute_max_prefix_len": "schedule.prefix_limit",
+    "srt.managers.schedule_batch.decode_retraction_order": "schedule.retraction_order",
+    "srt.managers.schedule_batch.retract_decode": "schedule.retract",
+    f"{targets.SCHEDULER}._set_sampling_launch_state": "verify.keep_logits",
+    f"{_VERIFY}.adjust": "verify.adjust",
+    f"{_VERIFY}.commit": "verify.commit",
+    f"{_RESULTS}._can_emit_before_retire": "result.can_emit_early",
+}
+
+SERVED_DRAFTERS: tuple[str, ...] = (
+    "EAGLE", "EAGLE3", "STANDALONE", "NGRAM", "DFLASH", "DSPARK", "DFLY",
+)  # fmt: skip
+HEAD_METHODS: tuple[str, ...] = (
+    "_get_logits", "_compute_lm_head", "_copy_logits_to_buffer", "_finish_logits",
+)  # fmt: skip
+
+
+# The tokenizer manager
+
+
+def held_back(manager: Any) -> int:
+    return 6 + manager.num_reserved_tokens
+
+
+def own_logprob_fields(request: Any) -> dict[str, bool]:
+    return {
+        "token_ids_logprob_rows": request.token_ids_logprob_rows is not None,
+        "decision_layout": request.decision_layout is not None,
+    }
+
+
+def own_attention_fields(request: Any) -> dict[str, bool]:
+    return {
+        "bidir_prefix_len": request.bidir_prefix_len >= 0,
+        "decision_layout": request.decision_layout is not None,
+    }
+
+
+def new_output_ids(batch_output: Any, row: int) -> Sequence[int]:
+    return io_struct.row_output_ids(batch_output, row)
+
+
+# The scheduler
+
+
+def own_conflicts(scheduler: Any) -> dict[str, bool]:
+    # Its graph samples by itself, and its runtime splices requests.
+    runner = scheduler.tp_worker.model_runner
+    return {"Unlimited-OCR's own decoding": getattr(runner, "uocr_greedy_graph", None) is not None}
+
+
+def ordered_queue(given: Any, returned: Any) -> list[Req]:
+    return returned
+
+
+def retracting_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return kwargs["batch"]
+
+
+def preempt_for(req: Req, adder: PrefillAdder, scheduler: Any) -> None:
+    adder.preempt_to_schedule(req, scheduler.request_retirer)
+
+
+def retract(req: Req, scheduler: Any) -> None:
+    scheduler.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
+
+
+def discard(req: Req, scheduler: Any) -> None:
+    req.finish_outside_step(FINISH_ABORT())
+    scheduler.request_retirer.release(req, checkpoint=False)
+
+
+def finish_after_step(req: Req, reason: FINISH_ABORT) -> None:
+    req.request_finish(reason)
+
+
+# The forward pass
+
+
+def wrap_delayed_sample(result: Any, wrap: Callable[[Any], Any]) -> None:
+    """Every batch is sampled within `run_batch`."""
+
+
+def is_all_greedy(sampling_info: Any) -> bool:
+    return sampling_info.facts.all_greedy
+
+
+def finish_logits(sampler: Any, logits: Tensor, sampling_info: Any) -> Any:
+    """The sampling pipeline has applied them before it calls the sampler."""
+    return sampling_info
+
+
+def has_own_layout(processor: Any, head: Any) -> bool:
+    return processor._is_lm_head_vp(head)
+
+
+def live_vocab_size(processor: Any) -> int:
+    return processor.valid_vocab_size or processor.vocab_size
+
+
+def cached_kv(backend: Any, layer: Any) -> tuple[Tensor, Tensor]:
+    cache = backend.kv_layers.read(layer.layer_id)
+    return cache.key(), cache.value()
+
+
+def store_kv(backend: Any, layer: Any, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    windows = torch_native_backend.window_write_locs(backend.runner_ids, backend.swa_out_cache_loc)
+    where = memory_pool.KVWriteLoc(slots, window_locs=windows)
+    backend.kv_layers.layer(layer.layer_id).store(layer, where, keys, values)

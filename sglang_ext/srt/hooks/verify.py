@@ -1,0 +1,90 @@
+"""A speculative step: budgets mask the forced rows, SGLang verifies, and we read what it kept.
+
+SGLang offers this seam as one function (`accept_tree`), or as the two halves of a `VerifyStep`.
+"""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from torch import Tensor
+
+from sglang_ext.srt.compat.api import LogitsProcessorOutput, ScheduleBatch, Scheduler
+from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.layers.logprobs.records import Accepted
+from sglang_ext.srt.layers.thinking import DraftTree
+from sglang_ext.srt.managers.scheduler.step import Step
+from sglang_ext.srt.managers.scheduler.thinking import Budgets
+
+
+def _keep(step: Step, nodes: int, logits: Tensor, tokens: Tensor, accepted: Accepted) -> None:
+    if step.plan.budgets:
+        step.plan.budgets.commit(nodes, *accepted)
+    if step.plan.outputs:
+        step.deliveries.append(step.plan.outputs.record(logits, tokens.flatten(), accepted))
+
+
+def accept_tree(
+    original: Original,
+    drafts: Any,
+    batch: ScheduleBatch,
+    output: LogitsProcessorOutput,
+    mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    step = Step.current
+    if step is not None and step.plan.budgets:
+        mask = _LastMask(mask, step.plan.budgets, drafts)
+    tokens, lengths, rows = original(drafts, batch, output, mask, *args, **kwargs)
+    if step is not None:
+        logits = output.next_token_logits
+        _keep(step, drafts.draft_token_num, logits, tokens, Accepted(rows, lengths))
+    return tokens, lengths, rows
+
+
+class _LastMask(NamedTuple):
+    """Passed as the grammar's mask, which SGLang applies last: nothing can mask a forced token."""
+
+    grammar: Any
+    budgets: Budgets
+    drafts: Any
+
+    def apply(self, logits: Tensor) -> None:
+        if self.grammar is not None:
+            self.grammar.apply(logits)
+        tree = DraftTree(self.drafts.retrieve_next_token, self.drafts.retrieve_next_sibling)
+        self.budgets.force_drafts(logits, self.drafts.draft_token, tree)
+
+
+def keep_logits(original: Original, scheduler: Scheduler, batch: ScheduleBatch) -> None:
+    """Unless a stage edits them, SGLang may shard a verify's logits, or accept within a graph.
+
+    The stage that we claim does nothing unless SGLANG_SANITIZE_NAN_LOGITS is set.
+    """
+    original(scheduler, batch)
+    step, info = Step.current, batch.sampling_info
+    if step and (step.plan.budgets or step.plan.outputs) and not batch.spec_algorithm.is_none():
+        info.facts = msgspec.structs.replace(info.facts, sanitize=True)
+
+
+def adjust(
+    original: Original, verify: Any, output: LogitsProcessorOutput, **kwargs: Any
+) -> tuple[Tensor, Any]:
+    logits, sampling_info = original(verify, output, **kwargs)
+    if (step := Step.current) is not None and step.plan.budgets:
+        rows = verify.rows
+        tree = DraftTree(rows.next_child, rows.next_sibling)
+        if rows.is_block:
+            tree = DraftTree.chains(len(rows.draft_tokens), rows.width, logits.device)
+        step.plan.budgets.force_drafts(logits, rows.draft_tokens, tree)
+    return logits, sampling_info
+
+
+def commit(
+    original: Original, verify: Any, accept: Any, *, logits_output: LogitsProcessorOutput
+) -> Any:
+    accept = original(verify, accept, logits_output=logits_output)
+    if (step := Step.current) is not None:
+        accepted = Accepted(accept.accept_rows(), accept.accept_lens)
+        _keep(step, verify.rows.width, logits_output.next_token_logits, accept.tokens, accepted)
+    return accept

@@ -1,0 +1,82 @@
+"""Triton pieces that the kernels share: the online softmax, and the bisection of floats."""
+
+import triton
+import triton.language as tl
+
+# Stands for minus infinity inside the kernels, where 0 * inf would poison a sum.
+MASKED = tl.constexpr(-3.0e38)
+LIVE = tl.constexpr(-2.9e38)
+HUGE = tl.constexpr(1.0e37)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def ordered(values: tl.tensor) -> tl.tensor:
+    """Finite stand-ins for infinities and NaN, so that a selection always finds k values."""
+    return tl.where(values > MASKED, tl.minimum(values, HUGE), MASKED)
+
+
+@triton.jit
+def unmasked(values: tl.tensor) -> tl.tensor:
+    return tl.where(values < LIVE, -float("inf"), values)
+
+
+@triton.jit
+def decay(gap: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """exp(gap * factor)."""
+    return tl.exp2(gap * (factor * _LOG2_E))
+
+
+@triton.jit
+def rebase(
+    totals: tl.tensor, moments: tl.tensor, gap: tl.tensor, factor: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The online softmax's step: sums under one peak, as they are under one `-gap` higher.
+
+    They are sum(e) and sum(e * (logit - peak)), where e = exp((logit - peak) * factor).
+    """
+    shrink = decay(gap, factor)
+    return shrink * totals, shrink * moments + (shrink * totals) * gap
+
+
+@triton.jit
+def merge_splits(
+    partials: tl.tensor, splits: tl.tensor, factor: tl.tensor, SPLITS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Merge one row's `partials` [5, SPLITS] into peak, log-sum, argmax, entropy and tokens ahead.
+
+    Per split they are: the peak, the total of `rebase`, the argmax, its moment, and the count
+    ahead. Ids and counts are int32 bits.
+    """
+    split = tl.arange(0, SPLITS)
+    used = split < splits
+    peaks = tl.load(partials + split, used, MASKED)
+    totals = tl.load(partials + SPLITS + split, used, 0.0)
+    ids = tl.load(partials + 2 * SPLITS + split, used, 0.0).to(tl.int32, bitcast=True)
+    moments = tl.load(partials + 3 * SPLITS + split, used, 0.0)
+    ahead = tl.load(partials + 4 * SPLITS + split, used, 0.0).to(tl.int32, bitcast=True)
+
+    peak = tl.max(peaks)
+    totals, moments = rebase(totals, moments, peaks - peak, factor)
+    total, moment = tl.sum(totals), tl.sum(moments)
+    argmax = tl.min(tl.where(used & (peaks == peak), ids, 2**31 - 1))
+    log_sum = tl.log(total)
+    return peak, log_sum, argmax, log_sum - factor * moment / total, tl.sum(ahead)
+
+
+@triton.jit
+def place_of(value: tl.tensor) -> tl.tensor:
+    """A float's number among all floats, counted from 0."""
+    magnitude = tl.abs(value).to(tl.int32, bitcast=True)
+    return tl.where(value < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def float_at(place: tl.tensor) -> tl.tensor:
+    return tl.where(place < 0, -place | -(2**31), place).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def lower_half(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The mean of two places, rounded down, where their sum could overflow."""
+    return (low & high) + ((low ^ high) >> 1)

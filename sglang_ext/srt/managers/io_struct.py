@@ -1,0 +1,92 @@
+"""What crosses ZMQ: our request to the scheduler, and our result from it.
+
+SGLang's messages take no new fields. So the request rides as one text in the tokenized request's
+`custom_params`, and the result as one entry of `customized_info`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from sglang_ext.params import DEFAULTS
+
+REQUEST_KEY, RESULT_KEY = "_ext_request", "_ext_result"
+
+
+class Struct(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class ScoredItem(Struct, frozen=True):
+    """An item of a scoring call. Its last token is never fed, so it may fill the window."""
+
+    last_token: int
+    candidate_ids: bytes | None = None  # int32, equally many for each scored token
+
+
+class LogprobRequest(Struct, frozen=True):
+    start: int = -1  # SGLang's `logprob_start_len`
+    top_k: int = 0
+    candidate_ids: list[int] = msgspec.field(default_factory=list)
+    as_arrays: bool = False
+    prompt_temperature: float = 1.0
+    entropy: bool = False
+    ranks: bool = False
+    item: ScoredItem | None = None
+
+
+class GuidanceRequest(Struct, frozen=True):
+    scale: float
+    negative_ids: list[int]
+
+
+class BudgetRequest(Struct, frozen=True):
+    """The fields of `layers.thinking.Rules`, and the `State` that the prompt leaves."""
+
+    budget: int
+    start: Sequence[int]
+    ends: Sequence[Sequence[int]]
+    close: Sequence[int]
+    state: tuple[int, int, int, int]
+
+
+class RemaskingRequest(Struct, frozen=True):
+    first_key: str = ""  # of those that the user gave, which a server that does not remask names
+    strategy: str = DEFAULTS.remasking_strategy
+    steps: int | None = None
+    dynamic_threshold: float = DEFAULTS.dynamic_threshold
+    eb_threshold: float = DEFAULTS.eb_threshold
+    block_length: int | None = None
+    return_steps: bool = False
+
+
+class ExtRequest(Struct, frozen=True):
+    """What a request asks of us, checked. A part is None if it does not use that feature."""
+
+    had_custom_params: bool = False
+    logprobs: LogprobRequest | None = None  # None too where only SGLang can compute them
+    guidance: GuidanceRequest | None = None
+    budget: BudgetRequest | None = None
+    remasking: RemaskingRequest | None = None
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> "ExtRequest":
+        return msgspec.json.decode(text, type=cls)
+
+
+class PromptResult(NamedTuple):
+    first_id: int  # the token before the scored ones
+    arrays: dict[str, np.ndarray]
+
+
+class ExtResult(NamedTuple):
+    """What is new for a request since its last output."""
+
+    prompt: PromptResult | None
+    records: bytes | None  # see `layers.logprobs.record_layout`
+    unmask_steps: list[int] | None

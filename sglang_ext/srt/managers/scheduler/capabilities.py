@@ -1,0 +1,92 @@
+"""What this scheduler's options let us take over from SGLang."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from sglang_ext.srt.compat.api import (
+    SERVED_DRAFTERS,
+    InputLogprobProcessor,
+    LogitsProcessor,
+    Sampler,
+    Scheduler,
+    get_disagg,
+    get_exec,
+    get_parallel,
+    get_schedule,
+    get_spec,
+    is_dp_attention_enabled,
+    own_conflicts,
+)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Each conflict names the option that rules a feature out, or is None."""
+
+    logprob_conflict: str | None
+    output_conflict: str | None
+    guidance_conflict: str | None
+    guided_scoring_conflict: str | None
+    budget_conflict: str | None
+    deterministic: bool
+    max_scored_tokens: int  # the most tokens that a request which generates none may feed
+
+    @classmethod
+    def of(cls, scheduler: Scheduler) -> "Capabilities":
+        runner, algorithm = scheduler.tp_worker.model_runner, get_spec().speculative_algorithm
+        modes = get_exec().deterministic
+        deterministic = bool(modes.enable_deterministic_inference or modes.rl_on_policy_target)
+        conflicts = {
+            "--pp-size": get_parallel().pp_size > 1,
+            "--disaggregation-mode": get_disagg().disaggregation_mode != "null",
+            "--dllm-algorithm": scheduler.tp_worker.is_dllm(),
+            "--speculative-algorithm UNO": algorithm == "UNO",
+            "MLX": not hasattr(runner, "sampler"),
+            **own_conflicts(scheduler),
+        }
+        samplers = {
+            f"--speculative-algorithm {algorithm}": algorithm not in (None, *SERVED_DRAFTERS),
+            "--enable-watermark": get_exec().features.enable_watermark,
+            "a custom sampler": type(getattr(runner, "sampler", None)) is not Sampler,
+        }
+        exact = {"speculation in a deterministic mode": deterministic and algorithm is not None}
+        config = scheduler.model_config
+        pairs = conflicts | {
+            "DP attention": is_dp_attention_enabled(),
+            "--enable-hisparse": scheduler.enable_hisparse,
+            "an encoder-decoder model": config.is_encoder_decoder,
+        }
+        decoding_pairs = pairs | {
+            "--speculative-algorithm": algorithm is not None,
+            "--enable-mixed-chunk": get_schedule().enable_mixed_chunk,
+            "--max-running-requests 1, since a pair takes 2": scheduler.max_running_requests < 2,
+            "n-gram embeddings": config.use_ngram_embedding,
+        }
+        # SGLang holds back a few positions for generation. Scoring needs none, only KV slots.
+        window = config.context_len
+        slots = scheduler.max_total_num_tokens - 2 * scheduler.page_size
+        roomy = scheduler.max_req_len >= window - 1 and slots > window
+        return cls(
+            logprob_conflict=_first(conflicts) or _own_head(runner.model),
+            output_conflict=_first(samplers | exact),
+            guidance_conflict=_first(decoding_pairs),
+            guided_scoring_conflict=_first(pairs),
+            budget_conflict=_first(conflicts | samplers),
+            deterministic=deterministic,
+            max_scored_tokens=window if roomy else scheduler.max_req_input_len - 1,
+        )
+
+
+def _first(conditions: dict[str, bool]) -> str | None:
+    return next((name for name, holds in conditions.items() if holds), None)
+
+
+def _own_head(model: nn.Module) -> str | None:
+    """We hook SGLang's own class, whose method a subclass need not call."""
+    for module in model.modules():
+        if isinstance(module, LogitsProcessor):
+            kind = type(getattr(module, "input_logprob_processor", None))
+            if getattr(kind, "forward", None) is not InputLogprobProcessor.forward:
+                return "this model's own input_logprob_processor"
+    return None

@@ -1,0 +1,134 @@
+"""Guidance in a batch: logits are mixed before sampling, and both halves take one token."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sglang_ext.srt.compat.api import FINISH_ABORT, Req, ScheduleBatch, finish_after_step
+from sglang_ext.srt.layers import guidance
+from sglang_ext.srt.layers.device import to_device
+from sglang_ext.srt.managers.scheduler.req_state import PromptRows, Shadow, is_shadow
+
+
+class LoneLeader(NamedTuple):
+    """A leader whose shadow was prefilled in an earlier batch."""
+
+    row: int
+    scale: float
+    shadow: Shadow
+    slot: int | None  # the shadow's, unless it has ended
+    normalized: bool
+
+
+class Mix:
+    """A batch's generating pairs."""
+
+    def __init__(
+        self, batch: ScheduleBatch, shadows: Mapping[Req, Req], device: torch.device
+    ) -> None:
+        self.requests, self.device = len(batch.reqs), device
+        prefills = batch.forward_mode.is_extend()
+        chunked = batch.chunked_req if prefills else None
+        rows = {req: row for row, req in enumerate(batch.reqs) if req is not chunked}
+        self.lone_shadows = {
+            req: row for req, row in rows.items() if is_shadow(req) and not req.ext_state.logprobs
+        }
+        self.pairs: list[tuple[int, int]] = []
+        self.scales: list[float] = []
+        self.normalized: list[int] = []
+        self.lone_leaders: list[LoneLeader] = []
+        for leader, row in rows.items():
+            if (state := leader.ext_state) is None or not state.guided or state.is_item:
+                continue
+            shadow, scale = shadows.get(leader), state.asked.guidance.scale
+            # Only these see the constant by which logits differ from logprobs.
+            normalized = leader.sampling_params.repetition_penalty != 1 or bool(
+                leader.custom_logit_processor
+            )
+            if shadow in self.lone_shadows:
+                self.pairs.append((row, self.lone_shadows.pop(shadow)))
+                self.scales.append(scale)
+                self.normalized += self.pairs[-1] if normalized else ()
+            elif shadow is not None and prefills:
+                slot = shadow.kv.req_pool_idx if shadow.kv.holds_kv else None
+                lone = LoneLeader(row, scale, shadow.ext_state.shadow, slot, normalized)
+                self.lone_leaders.append(lone)
+            else:
+                lost = "guidance lost its negative prompt", HTTPStatus.INTERNAL_SERVER_ERROR
+                finish_after_step(leader, FINISH_ABORT(*lost))
+
+    @classmethod
+    def of(
+        cls, batch: ScheduleBatch, shadows: Mapping[Req, Req], device: torch.device
+    ) -> "Mix | None":
+        states = filter(None, (req.ext_state for req in batch.reqs))
+        if not any(state.guided or state.shadow for state in states):
+            return None
+        mix = cls(batch, shadows, device)
+        return mix if mix.pairs or mix.lone_shadows or mix.lone_leaders else None
+
+    def before_sampling(self, logits: Tensor) -> None:
+        for shadow, row in self.lone_shadows.items():
+            shadow.ext_state.shadow.held = logits[row].clone()
+        for lone in self.lone_leaders:
+            cond, uncond, lone.shadow.held = logits[lone.row], lone.shadow.held, None
+            assert uncond is not None
+            if lone.normalized:
+                cond, uncond = cond.log_softmax(0), uncond.log_softmax(0)
+            logits[lone.row] = guidance.mix(cond, uncond, lone.scale)
+        if self.pairs:
+            pairs, scales, normalized, _ = self._tensors
+            if self.normalized:
+                logits[normalized] = logits[normalized].log_softmax(1)
+            guidance.mix_pairs(logits, pairs, scales)
+
+    def after_sampling(self, tokens: Tensor, future_map: Any) -> Tensor:
+        """`future_map` holds each slot's next input."""
+        for row, _, _, slot, _ in self.lone_leaders:
+            if slot is not None:
+                future_map.stash_bonus_tokens(slice(slot, slot + 1), tokens[row : row + 1])
+        return tokens.index_select(0, self._tensors[3]) if self.pairs else tokens
+
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, ...]:
+        """Made at first use, which is on the stream of the forward pass."""
+        pairs, sources = np.array(self.pairs), np.arange(self.requests)
+        sources[pairs[:, 1]] = pairs[:, 0]
+        arrays = pairs, np.array(self.scales, "f4"), np.array(self.normalized, "i8"), sources
+        return tuple(to_device(array, self.device) for array in arrays)
+
+
+class Negatives(NamedTuple):
+    """A prefill's scored pairs: each half's rows, with the shadow that it writes or reads."""
+
+    halves: list[tuple[PromptRows, Shadow]]
+
+    @classmethod
+    def of(cls, ours: list[PromptRows], shadows: Mapping[Req, Req]) -> "Negatives | None":
+        halves = [
+            (rows, state.shadow or shadows[rows.req].ext_state.shadow)
+            for rows in ours
+            if (state := rows.req.ext_state).shadow or (state.guided and state.is_item)
+        ]
+        return cls(halves) if halves else None
+
+    def pair(self, states: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Hold the shadows' rows of `states`. Returns each row's other state, and its scale."""
+        others, scales = None, np.ones(len(states), np.float32)
+        for (req, first_row, first_position, size), shadow in self.halves:
+            rows, offset = slice(first_row, first_row + size), first_position - req.ext_state.shared
+            if shadow.held is None:
+                scored = len(req.origin_input_ids) - req.ext_state.shared
+                shadow.held = states.new_empty(scored, states.shape[1])
+            if is_shadow(req):
+                shadow.held[offset : offset + size] = states[rows]
+            else:
+                others = states.clone() if others is None else others
+                others[rows] = shadow.held[offset : offset + size]
+                scales[rows] = req.ext_state.asked.guidance.scale
+        return None if others is None else (others, to_device(scales, states.device))

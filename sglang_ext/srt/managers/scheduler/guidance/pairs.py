@@ -1,0 +1,86 @@
+"""The rules of a guided pair, free of SGLang.
+
+A shadow is disposable: it is made from the leader's output when the leader is admitted, is
+prefilled first, and ends whenever the two cannot take their next step together.
+"""
+
+from collections.abc import Callable, Container, Hashable
+from typing import Generic, Protocol, TypeVar
+
+Seq = TypeVar("Seq", bound=Hashable)
+
+
+class Adder(Protocol[Seq]):
+    """One pass of admission."""
+
+    def has_room_for_both(self, leader: Seq) -> bool: ...
+
+    def new_shadow(self, leader: Seq) -> Seq: ...
+
+    def add(self, sequence: Seq) -> bool:
+        """Schedule its first chunk, if that fits."""
+
+    def is_prefilled(self, shadow: Seq) -> bool:
+        """Whether its last chunk is scheduled."""
+
+    def is_lost(self, shadow: Seq) -> bool:
+        """Whether it was retracted or aborted."""
+
+
+class Pairs(Generic[Seq]):
+    def __init__(self, free: Callable[[Seq], None]) -> None:
+        self.free = free
+        self.shadows: dict[Seq, Seq] = {}  # by leader
+        self.waiting: set[Seq] = set()  # leaders that are still queued, behind their shadows
+
+    def admit(self, leader: Seq, adder: Adder[Seq]) -> None:
+        if leader in self.shadows and adder.is_lost(self.shadows[leader]):
+            self.end(leader)
+        if leader not in self.shadows:
+            # Admitted alone, a shadow could hold the very room that its leader waits for.
+            if not adder.has_room_for_both(leader):
+                return
+            shadow = adder.new_shadow(leader)
+            if not adder.add(shadow):
+                self.free(shadow)
+                return
+            self.shadows[leader] = shadow
+            self.waiting.add(leader)
+        if adder.is_prefilled(self.shadows[leader]) and adder.add(leader):
+            self.waiting.remove(leader)
+
+    def end(self, leader: Seq) -> None:
+        """The leader is finished, aborted or back in the queue."""
+        self.waiting.discard(leader)
+        if (shadow := self.shadows.pop(leader, None)) is not None:
+            self.free(shadow)
+
+    def split(self, decoding: Container[Seq]) -> list[Seq]:
+        """The leaders of pairs with only one half about to decode. Each must start anew."""
+        return [
+            leader
+            for leader, shadow in self.shadows.items()
+            if (leader in decoding) != (shadow in decoding)
+        ]
+
+    def together(self, order: list[Seq]) -> list[Seq]:
+        """`order`, with each shadow moved next to its leader, so that retraction takes both."""
+        present = set(order)
+        led = {self.shadows.get(sequence) for sequence in order} & present
+        return [
+            half
+            for sequence in order
+            if sequence not in led
+            for half in (self.shadows.get(sequence), sequence)
+            if half is not None and half in present
+        ]
+
+
+def joint_need(prompts: int, new_tokens: int, page_size: int) -> int:
+    """KV slots for both `prompts` and both outputs. Each half may waste two pages."""
+    return prompts + 2 * new_tokens + 4 * page_size
+
+
+def most_new_tokens(prompts: int, pool_size: int, page_size: int) -> int:
+    """The longest output with which the pair fits an empty pool, whenever it is retracted."""
+    return (pool_size - 1 - joint_need(prompts, 0, page_size)) // 2

@@ -1,0 +1,88 @@
+"""Whether the fused kernel can stand in for a model's head, and with which options."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sglang_ext.srt.compat.api import (
+    HEAD_METHODS,
+    LogitsProcessor,
+    get_parallel,
+    has_own_layout,
+    live_vocab_size,
+    should_apply_lm_head_quant_method,
+    use_intel_amx_backend,
+)
+from sglang_ext.srt.layers import VocabShard
+from sglang_ext.srt.layers.logprobs import fused
+from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
+
+
+def is_fusable(processor: LogitsProcessor, head: nn.Module) -> bool:
+    """True for a plain weight matrix under SGLang's own arithmetic."""
+    weight = getattr(head, "weight", None)
+    overridden = any(
+        getattr(getattr(processor, name), "__func__", None) is not getattr(LogitsProcessor, name)
+        for name in HEAD_METHODS
+    )
+    return not (
+        overridden
+        or weight is None
+        or weight.dtype not in (torch.bfloat16, torch.float16, torch.float32)
+        or hasattr(head, "apply_lora")
+        or should_apply_lm_head_quant_method(head, getattr(head, "quant_method", None))
+        or use_intel_amx_backend(head)
+        or has_own_layout(processor, head)
+        or processor.use_attn_tp_group
+        or processor.do_tensor_parallel_all_gather_dp_attn
+        or (processor.logit_scale is not None and processor.logit_scale <= 0)
+    )
+
+
+def fused_options(processor: LogitsProcessor, weight: Tensor) -> dict[str, Any]:
+    """Options of `fused_logprobs`. There is no bias, since SGLang samples without a head's bias."""
+    shard, stored_size = None, len(weight)
+    if processor.do_tensor_parallel_all_gather:
+        group = get_parallel().tp_group
+        shard = VocabShard(group.rank_in_group, lambda part: group.all_gather(part[None], dim=0))
+        stored_size *= group.world_size
+    return {
+        "logit_scale": processor.logit_scale or 1.0,
+        "softcap": processor.final_logit_softcapping or None,
+        "vocab_size": min(live_vocab_size(processor), stored_size),
+        "shard": shard,
+    }
+
+
+def warm_up(model: nn.Module) -> None:
+    if (found := _fusable_head(model)) and fused.runs_kernels(found[1], found[1]):
+        fused.warm_up(found[1], **fused_options(*found))
+
+
+def describe(model: nn.Module, capabilities: Capabilities) -> str:
+    """The path that prompt logprobs take."""
+    if capabilities.logprob_conflict:
+        return f"SGLang's lists, because of {capabilities.logprob_conflict}"
+    if capabilities.deterministic:
+        return "SGLang's chunks and arithmetic, because of a deterministic mode"
+    if (found := _fusable_head(model)) is None:
+        return (
+            "SGLang's chunks, because of LoRA, quantisation, DP attention, --lm-head-vp-size or an "
+            "overridden head"
+        )
+    return "fused, in " + (
+        "Triton" if fused.runs_kernels(found[1], found[1]) else "blocked PyTorch"
+    )
+
+
+def _fusable_head(model: nn.Module) -> tuple[LogitsProcessor, Tensor] | None:
+    """A model names its head `lm_head`, or ties its embedding."""
+    for owner in model.modules():
+        processor = getattr(owner, "logits_processor", None)
+        head = getattr(owner, "lm_head", None)
+        if head is None:
+            head = getattr(getattr(owner, "model", None), "embed_tokens", None)
+        if isinstance(processor, LogitsProcessor) and head is not None:
+            return (processor, head.weight) if is_fusable(processor, head) else None
+    return None

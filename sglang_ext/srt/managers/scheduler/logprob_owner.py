@@ -1,0 +1,38 @@
+"""Who computes a request's logprobs. This is decided once, at admission.
+
+From here on, `req.return_logprob` says only whether SGLang computes the output's logprobs, and
+`req.ext_state.logprobs` what we compute.
+"""
+
+from sglang_ext.srt.compat.api import Req
+from sglang_ext.srt.layers.logprobs import record_layout
+from sglang_ext.srt.managers.io_struct import LogprobRequest
+from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
+from sglang_ext.srt.managers.scheduler.req_state import LogprobState, OutputRecords
+
+
+def decide(req: Req, asked: LogprobRequest, capabilities: Capabilities) -> str | None:
+    """Take as much as this server allows, or say why the request fails."""
+    if conflict := capabilities.logprob_conflict:
+        refusal = f"logprob_arrays and scoring cannot be combined with {conflict}"
+        return refusal if asked.as_arrays else None
+    generates = req.sampling_params.max_new_tokens != 0
+    conflict = capabilities.output_conflict if generates else None
+    if conflict and (asked.entropy or asked.ranks):
+        return f"an output's entropy and ranks cannot be combined with {conflict}"
+    # In its lists, SGLang reports the next token even for a request that generates none.
+    take(req, asked, outputs=not conflict if generates else asked.as_arrays)
+    return None
+
+
+def take(req: Req, asked: LogprobRequest, outputs: bool) -> None:
+    # A streaming session goes on from its KV, so the rows of its history are gone.
+    streams = req.session is not None and req.session.streaming
+    scores = 0 <= asked.start < len(req.origin_input_ids) and not streams
+    req.ext_state.logprobs = ours = LogprobState(asked, asked.start if scores else -1)
+    if outputs:
+        req.return_logprob = False
+        req.logprob.top_logprobs_num, req.logprob.token_ids_logprob = 0, None
+        if req.sampling_params.max_new_tokens != 0:
+            words = record_layout.words(asked.top_k, len(asked.candidate_ids))
+            ours.output = OutputRecords(4 * words)

@@ -1,0 +1,77 @@
+"""What the hooks of one scheduler process share: its features, and the plan of its last batch."""
+
+from typing import ClassVar
+
+import torch
+
+from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler, get_spec
+from sglang_ext.srt.layers import guidance, remasking
+from sglang_ext.srt.layers.logprobs import records
+from sglang_ext.srt.layers.thinking import BudgetTable
+from sglang_ext.srt.managers.scheduler import lm_head
+from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
+from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
+from sglang_ext.srt.managers.scheduler.guidance.scheduling import PairScheduler
+from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
+from sglang_ext.srt.managers.scheduler.prompt_logprobs import PromptLogprobs
+from sglang_ext.srt.managers.scheduler.remasking.algorithm import Denoising, Remasking
+from sglang_ext.srt.managers.scheduler.req_state import prompt_rows
+from sglang_ext.srt.managers.scheduler.shared_prefixes import SharedPrefixes
+from sglang_ext.srt.managers.scheduler.step import Plan
+from sglang_ext.srt.managers.scheduler.thinking import Budgets
+
+
+class Runtime:
+    current: ClassVar["Runtime"]
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.capabilities = scheduler, Capabilities.of(scheduler)
+        self.device = torch.device(scheduler.device)
+        self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
+        algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
+        self.remasking = algorithm if isinstance(algorithm, Remasking) else None
+        slots = len(scheduler.tp_worker.model_runner.req_to_token_pool.req_to_token)
+        self.budgets = BudgetTable(slots, self.device)
+        self._planned: list[Req] | None = None
+        self._plan = Plan()
+
+    def plan(self, batch: ScheduleBatch) -> Plan:
+        """Most steps repeat the last batch, and comparing two lists reads none of its requests."""
+        prefills = batch.forward_mode.is_extend() and self.remasking is None
+        if prefills or batch.reqs != self._planned:
+            # After a prefill, even the same requests may hold other slots.
+            self._planned = None if prefills else batch.reqs[:]
+            self._plan = self._new_plan(batch)
+        return self._plan
+
+    def _new_plan(self, batch: ScheduleBatch) -> Plan:
+        if self.remasking is not None:
+            self.remasking.batch = Denoising(batch.reqs[:], self.remasking)
+            return Plan(denoising=self.remasking.batch)
+        if not any(req.ext_state for req in batch.reqs):
+            return Plan()
+        rows = prompt_rows(batch) if batch.return_logprob and batch.forward_mode.is_extend() else []
+        return Plan(
+            negatives=Negatives.of(rows, self.pairs.shadows),
+            prompts=PromptLogprobs.of(batch, rows),
+            mix=Mix.of(batch, self.pairs.shadows, self.device),
+            budgets=Budgets.of(batch, self.budgets),
+            outputs=OutputLogprobs.of(batch.reqs, self.device),
+        )
+
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Compile every kernel that a request may need, so that none compiles while serving."""
+        scheduler, capabilities, device = self.scheduler, self.capabilities, self.device
+        vocab_size = scheduler.model_config.vocab_size
+        speculative = not scheduler.spec_algorithm.is_none()
+        if not capabilities.logprob_conflict and not capabilities.deterministic:
+            lm_head.warm_up(scheduler.tp_worker.model_runner.model)
+            records.warm_up(vocab_size, device, speculative)
+        if not capabilities.guidance_conflict:
+            guidance.warm_up(vocab_size, device)
+        if not capabilities.budget_conflict:
+            nodes = get_spec().speculative_num_draft_tokens if speculative else None
+            self.budgets.warm_up(vocab_size, nodes)
+        if (config := self.remasking) is not None:
+            remasking.warm_up(vocab_size, config.block_size, config.mask_id, device, torch.float32)

@@ -1,0 +1,42 @@
+"""Requests that share a prefix compute it once: all but the first wait until it is cached.
+
+SGLang caches a prefix when its batch is done, so requests of one batch would each compute it.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+from sglang_ext.srt.compat.api import Req
+
+# Below this, computing a prefix again costs less than waiting for another batch.
+MIN_SHARED_TOKENS = 16
+
+
+class SharedPrefixes:
+    def __init__(self) -> None:
+        self.owners: dict[Hashable, Req] = {}
+
+    def must_wait(self, req: Req, cache: Any) -> bool:
+        return bool(self.owners) and _key(req, cache, least=1) in self.owners
+
+    def claim(self, req: Req, cache: Any) -> None:
+        """`req` has just been admitted."""
+        if (key := _key(req, cache, MIN_SHARED_TOKENS)) is not None:
+            self.owners[key] = req
+
+    def forget_done(self) -> None:
+        if self.owners:
+            self.owners = {
+                key: req
+                for key, req in self.owners.items()
+                if not (req.output_ids or req.finished() or req.is_retracted)
+            }
+
+
+def _key(req: Req, cache: Any, least: int) -> Hashable:
+    """What names the request's shareable prefix, if it lacks `least` tokens of that or more."""
+    missing = req.ext_state.shared // cache.page_size * cache.page_size - req.prefix_len
+    # A Mamba state is cached only where a request ends, not where the next one parts from it.
+    if missing < least or cache.disable or cache.supports_mamba():
+        return None
+    return req.extra_key, req.cache_salt, req.origin_input_ids[: req.ext_state.shared].tobytes()

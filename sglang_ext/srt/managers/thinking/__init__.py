@@ -1,1 +1,0 @@
-"""Thinking budgets. The tokenizer manager finds the markers, and the device keeps the count."""

@@ -1,0 +1,1 @@
+"""What runs in the tokenizer manager: routes, checks and replies."""

@@ -1,0 +1,58 @@
+"""What we keep on a request in the tokenizer manager."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sglang_ext.params import DEFAULTS, Params
+from sglang_ext.srt.compat.api import ReqState
+from sglang_ext.srt.layers.thinking import State
+from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, PromptResult, ScoredItem
+
+
+class Origin(NamedTuple):
+    """What the route knows of a request, as `obj.ext_origin`."""
+
+    openai: bool = False  # its reply is built from SGLang's lists, and cannot hold numpy
+    has_meta_info: bool = True
+    in_pieces: bool = False  # its reply may hold lazy lists
+    echoes: bool = False
+    hides_top: bool = False  # the echo was asked for no alternatives
+    continues_turn: bool = False  # an assistant's message goes on, whose thinking may be over
+    # A scoring call has parsed its own fields.
+    params: Params | None = None
+    item: ScoredItem | None = None
+
+
+class Asked(NamedTuple):
+    """The request's keys, and what the scheduler was sent, as `obj.ext_asked`."""
+
+    params: Params = DEFAULTS
+    message: ExtRequest = ExtRequest()
+
+
+@dataclass
+class Received:
+    """The results so far, as `state.ext_received`."""
+
+    prompt: PromptResult | None = None
+    records: bytearray | None = None  # None where SGLang computes the output logprobs
+    listed: bool = False  # whether SGLang's lists hold the prompt
+    prompt_reply: dict[str, object] = field(default_factory=dict)
+    unmask_steps: list[int] | None = None  # None unless the request asked for them
+    budget: State | None = None  # as the tokens so far leave it
+    forced: int = 0
+
+    def add(self, result: ExtResult) -> None:
+        self.prompt = result.prompt or self.prompt
+        if result.records is not None:
+            self.records = self.records or bytearray()
+            self.records += result.records
+        if result.unmask_steps is not None:
+            self.unmask_steps = self.unmask_steps or []
+            self.unmask_steps += result.unmask_steps
+
+
+def received(state: ReqState) -> Received:
+    if not hasattr(state, "ext_received"):
+        state.ext_received = Received()
+    return state.ext_received

@@ -1,0 +1,160 @@
+"""Real SGLang servers, and requests to them."""
+
+import contextlib
+import functools
+import json
+import os
+import pkgutil
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+
+import httpx
+import torch
+
+from support.launcher import Process
+
+ROOT = Path(__file__).parents[2]
+GPU = torch.cuda.is_available()
+# A GPU serves bfloat16, and the CPU float32.
+TOLERANCE = 0.3 if GPU else 1e-3
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STOCK = {"SGLANG_EXT_DISABLE": "1"}
+RETRACT = {"SGLANG_TEST_RETRACT": "1"}
+
+
+def child_env(**extra):
+    """For an SGLang process. It starts sooner without the models that no test uses."""
+    models = Path(find_spec("sglang").origin).parent / "srt" / "models"
+    unused = {m.name for m in pkgutil.iter_modules([str(models)])} - {
+        "gpt2",
+        "llama",
+        "llama_eagle3",
+        "sdar",
+    }
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    # Where SGLang has it, this checks at each step that every request is in its proper list.
+    env["SGLANG_ENABLE_RUNNING_REQS_CHECK"] = "1"
+    return env | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)} | extra
+
+
+def first_on_path(folder):
+    """A PYTHONPATH that keeps the SGLang release of this run."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def run_program(path, arguments):
+    """What a script or an example prints."""
+    command = [sys.executable, ROOT / path, *shlex.split(arguments)]
+    return subprocess.check_output(command, env=child_env(), text=True, timeout=900)
+
+
+class Server:
+    def __init__(self, url, api_key=None, log=None):
+        self.log = log
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        # httpx may close an idle connection that it has just handed to another thread.
+        headers["Connection"] = "close"
+        self.url, self.http = url, httpx.Client(base_url=url, headers=headers, timeout=300)
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return (
+            response.json()
+            if response.headers.get("content-type") == "application/json"
+            else response.text
+        )
+
+    def refusal(self, path, **body):
+        """The message of a 400."""
+        response = self.http.post(path, json=body)
+        assert response.status_code == 400, response.text
+        return response.json().get("error", response.json())["message"]
+
+    def score(self, context, continuation, **options):
+        item = {"context": context, "continuation": continuation}
+        return self.post("/v1/logprobs", items=[item], **options)["results"][0]
+
+    def generate(self, input_ids, **request):
+        return self.post("/generate", **generation(input_ids, **request))
+
+    def together(self, requests):
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(lambda request: self.generate(**request), requests))
+
+    def flush(self):
+        """It succeeds only once the scheduler is idle, where SGLang stops on a leaked KV slot."""
+        self.post("/flush_cache?timeout=30")
+
+    def prefilled(self, work):
+        """How many tokens the model computes while `work` runs, by the scheduler's own log."""
+        self.flush()
+        before = len(self.log())
+        work()
+        self.flush()
+        return sum(map(int, re.findall(r"#new-token: (\d+)", self.log()[before:])))
+
+    def stream(self, input_ids, **request):
+        events = self.generate(input_ids, stream=True, **request).split("data: ")[1:-1]
+        return [json.loads(event) for event in events]
+
+
+def generation(input_ids, new=0, sampling=None, custom=None, **fields):
+    """A `/generate` body: greedy and with logprobs, unless it says otherwise."""
+    params = {"max_new_tokens": new, "temperature": 0, "ignore_eos": True, "custom_params": custom}
+    return {
+        "input_ids": input_ids,
+        "sampling_params": params | (sampling or {}),
+        "return_logprob": True,
+    } | fields
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(module, arguments, is_ready, env=None, cold=GPU):
+    """A process that must live to the end. `is_ready` is asked with its output so far."""
+    with tempfile.NamedTemporaryFile("r", suffix=".log") as file:
+        log = functools.partial(Path(file.name).read_text, errors="replace")
+        process = Process(module, arguments, child_env(**env or {}), file.name, cold)
+        try:
+            deadline = time.monotonic() + 600
+            while not is_ready(log()):
+                assert process.is_alive() and time.monotonic() < deadline, log()[-6000:]
+                time.sleep(0.2)
+            yield log
+            assert process.is_alive(), log()[-6000:]
+        except BaseException:
+            print(log()[-6000:])
+            raise
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextlib.contextmanager
+def serve(model, flags="", env=None, api_key=None, cold=GPU):
+    """`TEST_SERVER_FLAGS` sets defaults, for a host that needs another attention backend, say."""
+    port = free_port()
+    flags = f"{os.environ.get('TEST_SERVER_FLAGS', '')} {flags} --port {port}"
+    flags += f" --api-key {api_key}" if api_key else ""
+    arguments = ["--model-path", str(model), *shlex.split(flags)]
+    with running(
+        "sglang.launch_server", arguments, lambda log: "ready to roll" in log, env, cold
+    ) as log:
+        yield Server(f"http://127.0.0.1:{port}", api_key, log)
