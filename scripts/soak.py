@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
-from servers import launched
+from bench.servers import launched
 
 KINDS = "scoring", "plain", "guided", "budgeted", "bad", "abandoned"
 FLAGS = "--max-total-tokens 640 --max-running-requests 16 --chunked-prefill-size 64"
@@ -98,7 +98,9 @@ async def soak(url: str, args: argparse.Namespace) -> list[str]:
     order = iter(random.permutation(args.requests) % len(calls))
     problems, gaps, counts = [], [0.0], Counter[str]()
     fresh = httpx.Limits(max_keepalive_connections=0)  # the server closes idle connections
-    async with httpx.AsyncClient(base_url=url, timeout=args.timeout, limits=fresh) as client:
+    headers = {"Authorization": f"Bearer {args.api_key}"} if args.api_key else {}
+    options = {"timeout": args.timeout, "limits": fresh, "headers": headers}
+    async with httpx.AsyncClient(base_url=url, **options) as client:
         solos = {i: await send(client, c) for i, c in enumerate(calls) if c.kind != "abandoned"}
         for index, solo in solos.items():
             if solo.status != (400 if calls[index].kind == "bad" else 200):
@@ -144,6 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("--flags", default="", help="further flags for the server")
+    parser.add_argument("--api-key", help="the key of the server at --url, or its admin key")
     parser.add_argument("--url", help="use this running server, which must force retraction")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--distinct", type=int, default=300, help="each has one solo run")

@@ -34,7 +34,8 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 import sglang_ext
 
 subprocess.run([sys.executable, "-c", "import sglang_ext.plugin as p; p.register()"], check=True)
-print(len(HookRegistry._hooks), type(current_platform).__module__.split(".")[0])
+hooked = sum("sglang_ext" in str(hooks) for hooks in HookRegistry._hooks.values())
+print(hooked, type(current_platform).__module__.split(".")[0])
 import asyncio
 asyncio.run(sglang_ext.async_score(types.SimpleNamespace(generate_request=None), []))
 """)

@@ -1,205 +1,188 @@
-"""Output logprobs on a GPU, beside stock SGLang: the step alone, then through the real Engine."""
+"""Decoding through the real Engine: what logprobs, budgets and guidance add, ours and stock's."""
 
 import argparse
-from contextlib import ExitStack
+import tempfile
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from benchmark import GPU, Targets, header, interleaved_ms, row
-from engines import (
-    VOCAB,
-    Engine,
-    Keep,
-    add_decoding_option,
-    add_options,
-    compare_sampled,
-    decoding_options,
-    generate,
-    random_qwen3,
-    take_turns,
-)
-from stopwatch import Times
 
-from sglang_ext.srt.layers.logprobs import record_layout
-from sglang_ext.srt.layers.logprobs.records import Accepted, StepScorer
+from bench import engines, models, results
+from bench.engines import Engine, generate
+from bench.models import END_THINK, THINK
+from bench.paired import GPU, in_turns
+from sglang_ext import score
 
-PROMPTS = np.random.default_rng(0).integers(VOCAB, size=(64, 64)).tolist()
-NEW_TOKENS = 256 if GPU else 8
-# Form and k: the least share of the throughput without logprobs.
-LIMITS = {("arrays", 0): 0.97, ("arrays", 20): 0.90, ("lists", 20): 0.75}
+PROMPT_TOKENS, NEW_TOKENS = 16, 64 if GPU else 8
+TOP_K, SCALE = 20, 1.5
+# bfloat16 logits of up to 16 lie 1/16 apart. Guidance doubles that error, in both tokens.
+TOLERANCE = 0.3 if GPU else 1e-3
+# Stock needs these for its two kinds of budget. Both Engines get them, so that they are alike.
+OPTIONS = {
+    "reasoning_parser": "qwen3",
+    "enable_strict_thinking": True,
+    "enable_custom_logit_processor": True,
+}
+# SGLang 0.5.23 has no strict thinking on the CPU.
+STOCK_FORMS = ["plain", "flat logprobs", "processor budget"] + ["strict budget"] * GPU
+OUR_FORMS = "plain", "logprobs", "budget", "guided"
 
 
-def step_alone(targets: Targets, k: int, temperature: float) -> None:
-    """128 requests of width 4, with half of the rows accepted."""
-    from sglang.srt.layers.logprob_processor import compute_spec_logprobs
+class Load(NamedTuple):
+    requests: int
+    temperature: float
 
-    requests, width = 128, 4
-    with torch.device("cuda"):
-        logits = (torch.randn(requests * width, VOCAB) * 2).bfloat16().float()
-        tokens = torch.randint(VOCAB, (requests * width,), dtype=torch.int32)
-        lengths = torch.tensor([1, 3], dtype=torch.int32).repeat(requests // 2)
-        kept = torch.arange(width) < lengths[:, None]
-        rows = torch.arange(requests * width, dtype=torch.int32).view(-1, width).where(kept, -1)
-        temperatures = torch.full((requests,), temperature or 1.0)
-        no_candidates = torch.zeros(requests, 0, dtype=torch.int64)
-    sampling = SimpleNamespace(is_all_greedy=not temperature, temperatures=temperatures[:, None])
-    batch = SimpleNamespace(
-        seq_lens=lengths,
-        sampling_info=sampling,
-        top_logprobs_nums=[k] * requests,
-        token_ids_logprobs=None,
-    )
-    output = SimpleNamespace(next_token_logits=logits)
-    stock = partial(compute_spec_logprobs, batch, output, tokens, accept_index=rows)
-    ours = partial(
-        StepScorer(temperatures, k, no_candidates), logits, tokens, Accepted(rows, lengths)
-    )
+    @property
+    def prompts(self) -> list[list[int]]:
+        drawn = np.random.default_rng(0).integers(150000, size=(self.requests, PROMPT_TOKENS - 1))
+        return [[*ids, THINK] for ids in drawn.tolist()]
 
-    stock()
-    found = record_layout.unpack(ours()[kept].cpu().numpy().tobytes(), k, 0)
-    np.testing.assert_allclose(found["logprobs"], output.next_token_logprobs[kept].cpu(), atol=1e-4)
-    if k:
-        top = torch.stack(output.next_token_top_logprobs_val)[kept.flatten()]
-        np.testing.assert_allclose(found["top_logprobs"], top.cpu(), atol=1e-4)
-
-    graph, copy = torch.cuda.CUDAGraph(), torch.empty_like(logits)
-    with torch.cuda.graph(graph):
-        ours()
-    variants: dict[str, Any] = {
-        "stock": stock,
-        "ours": ours,
-        "kernels": graph.replay,
-        "copy": partial(copy.copy_, logits),
-    }
-    ms = interleaved_ms(variants, rounds=9, calls=20)
-    # A copy moves the logits twice, and the accepted rows are half of them.
-    floor = ms["copy"] / 4
-    row(
-        k,
-        temperature,
-        ms["stock"],
-        ms["ours"],
-        ms["stock"] / ms["ours"],
-        ms["kernels"],
-        floor,
-        floor / ms["kernels"],
-    )
-    targets.at_least(
-        f"step, k={k}, temperature {temperature}: SGLang / ours", ms["stock"] / ms["ours"], 5
-    )
+    @property
+    def budget(self) -> int:
+        """One for all, since `max_thinking_tokens` holds for a whole call."""
+        return NEW_TOKENS * 3 // 4
 
 
-def decode(
-    engine: Any, form: str | None, k: int = 0, new: int = NEW_TOKENS, temperature: float = 0
-) -> Any:
-    sampling: dict[str, Any] = {"max_new_tokens": new, "ignore_eos": True}
-    sampling["temperature"] = temperature
-    if form == "arrays":
-        sampling["custom_params"] = {"logprob_arrays": True}
-    return generate(
-        engine, input_ids=PROMPTS, sampling_params=sampling, return_logprob=form is not None,
-        top_logprobs_num=k, return_flat_raw_output_top_logprobs=form == "flat",
-        return_flat_raw_top_logprobs_b64=form == "flat",
-    )  # fmt: skip
+def speculation(draft: str) -> dict[str, Any]:
+    """Engine options for a chain of three drafts."""
+    return {
+        "speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft,
+        "speculative_num_steps": 3, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4,
+        "max_running_requests": 64,
+    }  # fmt: skip
 
 
-def values(engine: Any, form: str) -> Keep:
-    """Tokens, top logprobs and tokens per step of a short run."""
-    replies = decode(engine, form, k=20, new=24)
-    metas = [reply["meta_info"] for reply in replies]
-    if form == "arrays":
-        top = [meta["logprob_arrays"]["output"]["top_logprobs"] for meta in metas]
-    else:
-        top = [
-            [[entry[0] for entry in line] for line in meta["output_top_logprobs"]] for meta in metas
+def decode(engine: Any, form: str, load: Load, prompts: list[list[int]]) -> list[dict[str, Any]]:
+    from sglang.srt.sampling.custom_logit_processor import Qwen3ThinkingBudgetLogitProcessor
+
+    sampling = {"max_new_tokens": NEW_TOKENS, "temperature": load.temperature, "ignore_eos": True}
+    if form == "guided":  # half as many requests, and so as many sequences
+        half = len(prompts) // 2
+        keys = [
+            {"guidance_scale": SCALE, "negative_prompt_ids": ids[::-1]} for ids in prompts[half:]
         ]
-    pace = np.mean([meta.get("spec_accept_length", 1) for meta in metas])
-    return Keep((np.array([reply["output_ids"] for reply in replies]), np.array(top), pace))
-
-
-def through_engine(targets: Targets, mode: str, stock: Engine, ours: Engine, rounds: int) -> None:
-    expected_ids, expected, pace = stock.run(partial(values, form="lists"))[1]
-    for form in "arrays", "lists":
-        ids, found, _ = ours.run(partial(values, form=form))[1]
-        same = (ids == expected_ids).cumprod(1).astype(bool)  # a bf16 near-tie may part two runs
-        assert same.mean() > 0.5
-        np.testing.assert_allclose(found[same], expected[same], atol=0.15)
-
-    def report(server: str, form: str, k: object, free: Times, times: Times) -> None:
-        speed = len(PROMPTS) * NEW_TOKENS / times.undisturbed * 1e3
-        row(mode, float(pace), server, form, k, speed, free.over(times), free.spread_over(times))
-
-    plain, none = partial(decode, form=None), ("none", "")
-    mine: dict[Any, Any] = {none: (ours, plain)}
-    mine |= {key: (ours, partial(decode, form=key[0], k=key[1])) for key in LIMITS}
-    mine["none, again", ""] = ours, plain  # its share shows the noise
-    theirs: dict[Any, Any] = {none: (stock, plain)}
-    theirs |= {
-        key: (stock, partial(decode, form=key[0], k=key[1]))
-        for key in [("lists", 0), ("lists", 20), ("flat", 20)]
+        each = [sampling | {"custom_params": custom} for custom in keys]
+        return generate(engine, input_ids=prompts[:half], sampling_params=each)
+    top = {"return_logprob": True, "top_logprobs_num": TOP_K}
+    flat = {"return_flat_raw_output_top_logprobs": True, "return_flat_raw_top_logprobs_b64": True}
+    forms: dict[str, tuple[Any, dict[str, Any]]] = {
+        "plain": (None, {}),
+        "logprobs": ({"logprob_arrays": True}, top),
+        "flat logprobs": (None, top | flat),
+        "budget": ({"thinking_token_budget": load.budget}, {}),
+        "strict budget": (None, {"max_thinking_tokens": load.budget, "require_reasoning": True}),
+        "processor budget": (
+            {"thinking_budget": load.budget},
+            {"custom_logit_processor": Qwen3ThinkingBudgetLogitProcessor.to_str()},
+        ),
     }
-    stock.run(plain), ours.run(plain)
-    for name, variants, turns in ("ours", mine, rounds), ("stock", theirs, max(1, rounds // 7)):
-        ms = take_turns(variants, turns)
-        for (form, k), times in ms.items():
-            report(name, form, k, ms[none], times)
-            if name == "ours" and (form, k) in LIMITS:
-                targets.at_least(f"{mode}, {form}, k={k}", ms[none].over(times), LIMITS[form, k])
-    if mode == "plain":
-        arrays = partial(decode, form="arrays")
-        report("ours", "arrays, sampled", 0, *compare_sampled(ours, plain, arrays, rounds))
+    custom, fields = forms[form]
+    sampling["custom_params"] = custom
+    return generate(engine, input_ids=prompts, sampling_params=sampling, **fields)
+
+
+class Outputs(NamedTuple):
+    tokens: np.ndarray
+    logprobs: np.ndarray  # empty unless they were asked for
+    tokens_per_step: float
+
+    @classmethod
+    def of(cls, replies: list[dict[str, Any]]) -> "Outputs":
+        metas = [reply["meta_info"] for reply in replies]
+        logprobs = [
+            meta["logprob_arrays"]["output"]["logprobs"]
+            if "logprob_arrays" in meta
+            else [entry[0] for entry in meta.get("output_token_logprobs", ())]
+            for meta in metas
+        ]
+        pace = float(np.mean([meta.get("spec_accept_length", 1) for meta in metas]))
+        return cls(np.array([reply["output_ids"] for reply in replies]), np.array(logprobs), pace)
+
+
+def rescore(engine: Any, items: list[dict[str, Any]], **options: Any) -> Any:
+    return score(engine, items, top_k=1, **options)
+
+
+def _own_and_best(scores: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([s.logprobs for s in scores]), np.array([s.top_logprobs[:, 0] for s in scores])
+
+
+def check(found: results.Results, ours: Engine, load: Load, outputs: dict[str, Outputs]) -> None:
+    """Each form's first replies against our scoring of their tokens, and our budget's closes."""
+    prompts, half = load.prompts, load.requests // 2
+
+    def rescored(name: str, **options: Any) -> tuple[np.ndarray, np.ndarray]:
+        streams = zip(prompts, prompts[half:][:8], outputs[name].tokens, strict=False)
+        items = [
+            {"context": p, "negative_context": n[::-1], "continuation": t} for p, n, t in streams
+        ]
+        return ours.result(partial(rescore, items=items, **options), _own_and_best)
+
+    for name in {"ours, logprobs", "stock, flat logprobs"} & outputs.keys():
+        own, _ = rescored(name, temperature=load.temperature or 1)
+        error = np.abs(outputs[name].logprobs[: len(own)] - own).max()
+        found.at_most(f"{name}: error against rescoring", error, TOLERANCE)
+    if "ours, guided" in outputs and not load.temperature:
+        own, best = rescored("ours, guided", guidance_scale=SCALE)
+        found.at_most("a guided token's shortfall", (best - own).max(), TOLERANCE)
+        own, best = rescored("ours, plain", guidance_scale=SCALE)
+        found.at_least("an unguided token's shortfall", (best - own).max(), TOLERANCE)
+    # The model may end a block by itself, or with a tool call.
+    tokens = outputs["ours, budget"].tokens
+    still_open = ~np.isin(tokens[:, : load.budget], [END_THINK, 151657]).any(1)
+    exact = tokens[still_open, load.budget] == END_THINK
+    found.at_least("closes at their exact position", exact.mean(), 1)
+
+
+def lateness(tokens: np.ndarray, budget: int) -> int | None:
+    """By how many tokens the median close misses its budget, or None if most never come."""
+    closed = (tokens == END_THINK).any(1)
+    late = (tokens == END_THINK).argmax(1)[closed] - budget
+    return int(np.median(late)) if closed.mean() > 0.5 else None
+
+
+def measure(
+    found: results.Results, case: results.Case, stock: Engine, ours: Engine, rounds: int
+) -> None:
+    load = Load(case["requests"], case["temperature"])
+    forms = [("ours", ours, form) for form in OUR_FORMS if form != "guided" or not case["drafts"]]
+    forms += [("stock", stock, form) for form in STOCK_FORMS]
+    jobs = {
+        f"{side}, {form}": (engine, partial(decode, form=form, load=load, prompts=load.prompts))
+        for side, engine, form in forms
+    }
+    outputs = {name: engine.result(job, Outputs.of) for name, (engine, job) in jobs.items()}
+    check(found, ours, load, outputs)
+    runs = {name: engine.timed(job) for name, (engine, job) in jobs.items()}
+    found.add(
+        case | {"sglang": ours.release()},
+        in_turns(runs | {"ours, plain again": runs["ours, plain"]}, rounds),
+        new_tokens=NEW_TOKENS,
+        tokens_per_step=round(outputs["ours, plain"].tokens_per_step, 2),
+        late={n: lateness(out.tokens, load.budget) for n, out in outputs.items() if "budget" in n},
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_options(parser)
-    add_decoding_option(parser)
+    results.add_options(parser, rounds=8)
+    engines.add_options(parser, shape="0.6B")
+    parser.add_argument("--speculative", action="store_true", help="with a draft of two layers")
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[0.0, 1.0])
     args = parser.parse_args()
-    targets = Targets()
-    with ExitStack() as stack:
-        model, draft = stack.enter_context(random_qwen3())
-        pairs = {}
-        for mode in sorted(set(args.decoding)):
-            options = {"max_total_tokens": 32000} | decoding_options(mode, draft) | args.engine
-            pairs[mode] = [
-                stack.enter_context(Engine(model, stock, **options)) for stock in (True, False)
-            ]
-        for pair in pairs.values():
-            for engine in pair:
-                engine.run(partial(decode, form=None, new=8))
-        measure(targets, pairs, args.rounds)
-    targets.finish()
-
-
-def measure(targets: Targets, pairs: dict[str, list[Engine]], rounds: int) -> None:
-    header(
-        "k",
-        "Temperature",
-        "SGLang, ms",
-        "Ours, ms",
-        "Speed-up",
-        "Our kernels, ms",
-        "One read, ms",
-        "Share of bandwidth",
-    )
-    for k in (0, 20) if GPU else ():
-        for temperature in 0, 0.7:
-            step_alone(targets, k, temperature)
-    header(
-        "Decoding",
-        "Tokens per step",
-        "Server",
-        "Form",
-        "k",
-        "Tokens per second",
-        "Share",
-        "In whole runs",
-    )
-    for mode, (stock, ours) in pairs.items():
-        through_engine(targets, mode, stock, ours, rounds)
+    found = results.Results("decoding", args.data)
+    requests = (64 if args.speculative else 256) if GPU else 8
+    case = {"shape": args.shape, "drafts": 3 * args.speculative, "requests": requests}
+    with tempfile.TemporaryDirectory() as folder:
+        model, options = models.write_model(Path(folder, "model"), args.shape), dict(OPTIONS)
+        if args.speculative:
+            options |= speculation(models.write_model(Path(folder, "draft"), args.shape, layers=2))
+        options |= args.engine
+        with Engine(model, True, **options) as stock, Engine(model, False, **options) as ours:
+            for temperature in args.temperatures:
+                measure(found, case | {"temperature": temperature}, stock, ours, args.rounds)
+    found.finish()
 
 
 if __name__ == "__main__":

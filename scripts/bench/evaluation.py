@@ -6,11 +6,12 @@ import math
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from benchmark import header, row
+from bench import results
+from bench.paired import GPU, in_turns
 
 _CHOICES, _ENDING_WORDS, _PASSAGES_PER_DOCUMENT = 4, 5, 20
 
@@ -58,24 +59,38 @@ def write_tasks(passages: list[str], count: int, folder: Path) -> list[str]:
     return list(tasks)
 
 
-def measure(model: Any, folder: Path, name: str) -> tuple[float, dict[str, Any]]:
-    """Seconds, without the loading of the task, and lm-eval's results."""
+def run_task(model: Any, task: Any) -> tuple[float, dict[str, Any]]:
+    """Milliseconds on an empty prefix cache, and lm-eval's metrics."""
     from lm_eval import evaluate
-    from lm_eval.tasks import TaskManager
 
-    task = TaskManager(include_path=str(folder), include_defaults=False).load([name])
+    if hasattr(model, "served"):
+        model.served.target.flush_cache()
     start = time.perf_counter()
-    results = evaluate(model, task, bootstrap_iters=0, log_samples=False)["results"][name]
-    return time.perf_counter() - start, results
+    [metrics] = evaluate(model, task, bootstrap_iters=0, log_samples=False)["results"].values()
+    return (time.perf_counter() - start) * 1e3, metrics
 
 
-def load_models(args: argparse.Namespace, gpu: bool) -> dict[str, Any]:
+def measure(
+    found: results.Results, models: dict[str, Any], name: str, task: Any, rounds: int
+) -> None:
+    expected, metrics = (run_task(model, task)[1] for model in models.values())
+    # In bfloat16, hf rounds its logits and the fused head does not.
+    relative, absolute = (0.05, 0.02) if GPU else (1e-3, 0)
+    for key in (key for key, value in expected.items() if isinstance(value, float)):
+        agrees = math.isclose(expected[key], metrics[key], rel_tol=relative, abs_tol=absolute)
+        found.at_least(f"{name}: {key} agrees", agrees, True)
+    runs = {side: partial(lambda m: run_task(m, task)[0], model) for side, model in models.items()}
+    times = in_turns(runs | {"hf again": runs["hf"]}, rounds)
+    found.add({"task": name}, times, items=metrics["sample_len"])
+
+
+def load_models(args: argparse.Namespace) -> dict[str, Any]:
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
     from sglang_ext.evaluation.model import SGLangExtLM
 
-    dtype, device = ("bfloat16", "cuda") if gpu else ("float32", "cpu")
+    dtype, device = ("bfloat16", "cuda") if GPU else ("float32", "cpu")
     loaders = {
         "hf": lambda: HFLM(args.model, dtype=dtype, device=device, batch_size=args.batch_size),
         "sglang-ext": lambda: SGLangExtLM(args.model, **{"dtype": dtype} | args.engine),
@@ -90,40 +105,29 @@ def load_models(args: argparse.Namespace, gpu: bool) -> dict[str, Any]:
 
 
 def main() -> None:
+    from lm_eval.tasks import TaskManager
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lambada", type=Path, help="the path of lambada_test.jsonl")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--passages", type=int, default=200, help="for the last-word task")
+    parser.add_argument("--passages", type=int, default=48, help="for the last-word task")
     parser.add_argument("--batch-size", type=int, default=8, help="of the hf model")
     parser.add_argument(
         "--engine", type=json.loads, default={}, metavar="JSON", help="further Engine options"
     )
-    args, gpu = parser.parse_args(), torch.cuda.is_available()
+    results.add_options(parser, rounds=6)
+    args = parser.parse_args()
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # the files are local
     with args.lambada.open(encoding="utf-8") as file:
         passages = [json.loads(line)["text"] for line in file]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         names = write_tasks(passages, args.passages, folder)
-        models = load_models(args, gpu)
-        found = {task: [measure(m, folder, task) for m in models.values()] for task in names}
-
-    header("Task", "Items", "hf, s", "sglang-ext, s", "hf / sglang-ext")
-    for task, ((theirs, results), (ours, _)) in found.items():
-        row(task, results["sample_len"], theirs, ours, theirs / ours)
-    # In bfloat16, hf rounds its logits and the fused head does not.
-    relative, absolute = (0.05, 0.02) if gpu else (1e-3, 0)
-    header("Task", "Metric", *models)
-    misses = []
-    for task, ((_, expected), (_, results)) in found.items():
-        for metric in (key for key, value in expected.items() if isinstance(value, float)):
-            pair = expected[metric], results[metric]
-            row(task, metric.removesuffix(",none"), *(f"{value:.4f}" for value in pair))
-            if not math.isclose(*pair, rel_tol=relative, abs_tol=absolute):
-                misses.append(f"{task} {metric}")
-    if misses:
-        raise SystemExit(f"\nThe models disagree on {', '.join(misses)}")
-    print("\nEvery metric agrees.")
+        models, found = load_models(args), results.Results("evaluation", args.data)
+        tasks = TaskManager(include_path=str(folder), include_defaults=False)
+        for name in names:
+            measure(found, models, name, tasks.load([name]), args.rounds)
+    found.finish()
 
 
 if __name__ == "__main__":

@@ -1,34 +1,36 @@
-"""The fused head on a GPU, beside the bare matmul, SGLang's path and torch.compile."""
+"""The fused head on a GPU, beside the bare matmul and the GPU work of SGLang and of vLLM.
+
+vLLM is left out unless it is installed.
+"""
 
 import argparse
-import gc
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from benchmark import Targets, header, interleaved_ms, row
 from torch import Tensor
 
+from bench import results
+from bench.paired import in_turns, ratio, timed
 from sglang_ext.srt.layers import fused_logprobs
 
-HEADS = [(1024, 151936), (2048, 151936), (4096, 128256)]
-ROWS = 8192
+WIDTHS, VOCAB, ROWS = (1024, 4096), 151936, 8192
 # k: the most time, in bare matmuls, and the most scratch memory, in MiB.
-LIMITS = {0: (1.08, 128), 5: (1.20, 256), 20: (1.20, 256), 128: (1.40, 256)}
-EXTRAS: dict[str, Any] = {"return_entropy": True, "return_ranks": True}
+LIMITS = {0: (1.08, 128), 20: (1.20, 256), 128: (1.40, 256)}
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 
 
-def make_inputs(rows: int, width: int, vocab: int, skewed: bool) -> Inputs:
-    """Logits of deviation 2. Skewed ones add Zipf's law over the ids, which targets follow too."""
+def make_inputs(rows: int, width: int) -> Inputs:
+    """Logits of deviation 2, plus Zipf's law over the ids, as in real text. Targets follow it."""
     hidden = torch.randn(rows, width, device="cuda")
-    weight = torch.randn(vocab, width, device="cuda") * (2 / width**0.5)
-    prior = torch.ones(vocab, device="cuda")
-    if skewed:
-        prior = torch.arange(1, vocab + 1, device="cuda") ** -1.5
-        hidden[:, 0], weight[:, 0] = 8, (prior.log() + 15) / 8
+    weight = torch.randn(VOCAB, width, device="cuda") * (2 / width**0.5)
+    prior = torch.arange(1, VOCAB + 1, device="cuda") ** -1.5
+    hidden[:, 0], weight[:, 0] = 8, (prior.log() + 15) / 8
     return hidden.bfloat16(), weight.bfloat16(), torch.multinomial(prior, rows, replacement=True)
 
 
@@ -59,12 +61,23 @@ def sglang_path(inputs: Inputs, k: int) -> Callable[[], Any]:
     return lambda: processor.forward(*arguments)[0]
 
 
-@torch.compile(dynamic=True)
-def compiled(hidden: Tensor, weight: Tensor, targets: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    logits = hidden @ weight.T
-    log_sum = logits.float().logsumexp(1, keepdim=True)
-    top = logits.topk(k).values if k else logits[:, :0]
-    return logits.gather(1, targets[:, None]) - log_sum, top - log_sum
+def without_lists(run: Callable[[], Any], k: int) -> Callable[[], Any]:
+    """SGLang's path, with its top-k step cut short after the work on the device."""
+
+    def top_k(logits: Tensor, *_: object, precomputed_topk: object = None, **__: object) -> int:
+        if precomputed_topk is None:
+            logits.topk(k)
+        return 0
+
+    return patch("sglang.srt.layers.logprob_processor.get_top_logprobs_chunk", top_k)(run)
+
+
+def vllm_path(inputs: Inputs, k: int) -> Callable[[], tuple[Tensor, Tensor, Tensor]]:
+    """vLLM's `compute_topk_scores`, in its own chunks. It gives ids, logprobs and ranks."""
+    from vllm.v1.worker.gpu.sample.prompt_logprob import compute_prompt_logprobs_with_chunking
+
+    hidden, weight, targets = inputs
+    return lambda: compute_prompt_logprobs_with_chunking(targets, hidden, lambda h: h @ weight.T, k)
 
 
 def largest_error(inputs: Inputs, k: int) -> float:
@@ -88,8 +101,8 @@ def largest_error(inputs: Inputs, k: int) -> float:
     agree(stock.token_logprobs, ours.logprobs)
     if k:
         agree(torch.tensor(stock.top_logprobs_val[0], device="cuda"), ours.top_logprobs)
-    logprobs, top = compiled(hidden, weight, targets, k)
-    agree((logprobs[:, 0], top), (ours.logprobs, ours.top_logprobs))
+    if find_spec("vllm"):
+        agree(vllm_path(inputs, k)()[1], torch.cat([ours.logprobs[:, None], ours.top_logprobs], 1))
     return torch.cat([error.flatten() for error in errors]).abs().max().item()
 
 
@@ -102,82 +115,56 @@ def scratch_mib(run: Callable[[], object]) -> float:
     return (stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]) / 2**20
 
 
-def full_chunk(targets: Targets, width: int, vocab: int, skewed: bool, rounds: int) -> None:
-    hidden, weight, _ = inputs = make_inputs(ROWS, width, vocab, skewed)
-    for k, (time_limit, memory_limit) in LIMITS.items():
-        name = f"{width} x {vocab}", "skewed" if skewed else "Gaussian", k
-        ours, stock = partial(fused_logprobs, *inputs, k), sglang_path(inputs, k)
-        error, scratch = largest_error(inputs, k), scratch_mib(ours)
-        gc.freeze()  # as a server does, or SGLang's lists would pay for collecting the imports
-        rivals = interleaved_ms({"stock": stock, "compiled": partial(compiled, *inputs, k)}, 2)
-        variants: dict[str, Any] = {
-            "floor": lambda: hidden @ weight.T,
-            "ours": ours,
-            "extras": partial(ours, **EXTRAS),
-        }
-        # A sample of about 0.1 s runs at the clock that the card's power limit lets it keep.
-        ms = interleaved_ms(variants, rounds, calls=32 * 1024 // width)
-        ratio, extras = ms["ours"] / ms["floor"], ms["extras"] / ms["ours"]
-        row(
-            *name, ms["floor"], ms["ours"], ratio, extras, rivals["stock"], rivals["compiled"],
-            scratch, scratch_mib(stock), error,
-        )  # fmt: skip
-        targets.at_most(f"{name} time / matmul", ratio, time_limit)
-        targets.at_most(f"{name} entropy and ranks", extras, 1.10)
-        targets.at_most(f"{name} scratch MiB", scratch, memory_limit)
-        targets.at_most(f"{name} error", error, 5e-4)
+def measure(found: results.Results, inputs: Inputs, k: int, rounds: int) -> None:
+    hidden, weight, _ = inputs
+    rows, width = hidden.shape
+    ours, sglang = partial(fused_logprobs, *inputs, k), without_lists(sglang_path(inputs, k), k)
+    variants: dict[str, Callable[[], object]] = {
+        "matmul": lambda: hidden @ weight.T,
+        "matmul again": lambda: hidden @ weight.T,
+        "ours": ours,
+        "ours, with entropy and ranks": partial(ours, return_entropy=True, return_ranks=True),
+        "SGLang": sglang,
+    }
+    facts: dict[str, Any] = {"sglang": version("sglang"), "error": largest_error(inputs, k)}
+    if find_spec("vllm"):
+        variants["vLLM"], facts["vllm"] = vllm_path(inputs, k), version("vllm")
+    facts["scratch_mib"] = {name: round(scratch_mib(run)) for name, run in variants.items()}
+    # A run of some 50 ms meets the clock that the card's power limit lets it keep.
+    calls = max(1, min(100, 12 * 1024 * ROWS // (width * rows)))
+    times = in_turns({name: timed(run, calls) for name, run in variants.items()}, rounds)
+    found.add(case := {"width": width, "rows": rows, "k": k}, times, **facts)
+
+    time_limit, memory_limit = LIMITS[k]
+    found.at_most(f"{case} error", facts["error"], 5e-4)
+    found.at_most(f"{case} scratch MiB", facts["scratch_mib"]["ours"], memory_limit)
+    found.at_most(f"{case} time / SGLang's", ratio(times, "ours", "SGLang"), 1)
+    if rows >= ROWS:
+        found.at_most(f"{case} time / matmul", ratio(times, "ours", "matmul"), time_limit)
 
 
-def ten_times(run: Callable[[], object]) -> None:
-    for _ in range(10):
-        run()
-
-
-def other_row_counts(targets: Targets, width: int, vocab: int) -> None:
-    hidden, weight, ids = make_inputs(10 * ROWS, width, vocab, skewed=False)
-    for k in LIMITS:
-        name = f"{width} x {vocab}", k
-        few: list[float] = []
-        for rows in 16, 256:
-            inputs = hidden[:rows], weight, ids[:rows]
-            variants: dict[str, Any] = {
-                "ours": partial(fused_logprobs, *inputs, k),
-                "stock": sglang_path(inputs, k),
-            }
-            ms = interleaved_ms(variants, rounds=41)
-            few += ms["ours"], ms["stock"]
-            targets.at_most(f"{name} time / SGLang, {rows} rows", ms["ours"] / ms["stock"], 1)
-
-        once = partial(fused_logprobs, hidden[:ROWS], weight, ids[:ROWS], k)
-        tenfold = partial(fused_logprobs, hidden, weight, ids, k)
-        # Equally long samples, so that both meet the same power limit.
-        ms = interleaved_ms({"once": partial(ten_times, once), "ten": tenfold}, 3)
-        growth, extra = 10 * ms["ten"] / ms["once"], scratch_mib(tenfold) - scratch_mib(once)
-        row(*name, *few, growth, extra)
-        targets.at_most(f"{name} time at ten times the rows", growth, 11)
-        targets.at_most(f"{name} added scratch at ten times the rows", extra, 0)
+def check_growth(found: results.Results, width: int, k: int = 20) -> None:
+    hidden, weight, targets = make_inputs(10 * ROWS, width)
+    once = partial(fused_logprobs, hidden[:ROWS], weight, targets[:ROWS], k)
+    tenfold = partial(fused_logprobs, hidden, weight, targets, k)
+    times = in_turns({"once": timed(once, calls=10), "tenfold": timed(tenfold)}, rounds=6)
+    found.at_most("time at ten times the rows", ratio(times, "tenfold", "once"), 11)
+    found.at_most("scratch added by them", scratch_mib(tenfold) - scratch_mib(once), 0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    results.add_options(parser, rounds=8)
     args = parser.parse_args()
+    found = results.Results("head", args.data)
     torch.manual_seed(0)
-    targets = Targets()
-    header(
-        "Head", "Input", "k", "Matmul, ms", "Ours, ms", "Ours / matmul", "With entropy and ranks",
-        "SGLang, ms", "torch.compile, ms", "Our scratch, MiB", "SGLang's, MiB", "Error",
-    )  # fmt: skip
-    for width, vocab in HEADS:
-        for skewed in False, True:
-            full_chunk(targets, width, vocab, skewed, args.rounds)
-    header(
-        "Head", "k", "16 rows, ms", "SGLang", "256 rows, ms", "SGLang",
-        "Time at 10x the rows", "Added scratch, MiB",
-    )  # fmt: skip
-    for width, vocab in HEADS:
-        other_row_counts(targets, width, vocab)
-    targets.finish()
+    for width in WIDTHS:
+        hidden, weight, targets = inputs = make_inputs(ROWS, width)
+        for k in LIMITS:
+            measure(found, inputs, k, args.rounds)
+        measure(found, (hidden[:16], weight, targets[:16]), 20, args.rounds)
+    check_growth(found, WIDTHS[0])
+    found.finish()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ import httpx
 import numpy as np
 import orjson
 import psutil
-from benchmark import GPU, Targets, header, row
-from engines import VOCAB, random_qwen3
-from servers import launched
+
+from bench import results
+from bench.models import VOCAB, default_shape, write_model
+from bench.paired import GPU, Figure, in_turns
+from bench.servers import launched
 
 IDS, TOP_K = np.random.default_rng(0).integers(VOCAB, size=3001).tolist(), 1024
 
@@ -73,28 +76,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("--flags", default="", help="further flags for the servers")
-    args, targets = parser.parse_args(), Targets()
-    flags = f"--skip-tokenizer-init {args.flags}"
-    with random_qwen3() as (model, _):
-        with launched(model, args.port, flags, SGLANG_EXT_DISABLE="1") as url:
-            found = {"stock, k = 0": lists(url, 0), "stock's lists": lists(url, TOP_K)}
-        with launched(model, args.port, flags) as url:
-            found |= {"our lists": lists(url, TOP_K), "`/v1/logprobs`": scored(url)}
-            peaks = {
-                s: [peak_mib(url, n, s) for n in (1500, 15000)] for s in (".jsonl", ".parquet")
+    results.add_options(parser, rounds=6)
+    args = parser.parse_args()
+    found = results.Results("operation", args.data)
+    flags = f"--skip-tokenizer-init --load-format dummy --max-total-tokens 8000 {args.flags}"
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_model(Path(folder), default_shape("0.6B"))
+        with (
+            launched(model, args.port, flags, SGLANG_EXT_DISABLE="1") as stock,
+            launched(model, args.port + 1, flags) as ours,
+        ):
+            calls = {
+                "stock, k=0": partial(lists, stock, 0),
+                "stock's lists": partial(lists, stock, TOP_K),
+                "our lists": partial(lists, ours, TOP_K),
+                "/v1/logprobs": partial(scored, ours),
             }
-
-    header("Call", "Longest wait of another route, ms")
-    for name, (wait, logprobs) in found.items():
-        row(name, wait)
-        np.testing.assert_allclose(logprobs, found["stock, k = 0"][1], atol=0.15 if GPU else 1e-3)
-    for name in "`/v1/logprobs`", "our lists":
-        targets.at_most(f"longest wait beside {name}, ms", found[name][0], 250)
-    header("Output", "1,500 items, MiB", "15,000 items, MiB")
+            expected, *others = (call()[1] for call in calls.values())
+            np.testing.assert_allclose(others, [expected] * 3, atol=0.15 if GPU else 1e-3)
+            waits = {name: partial(lambda call: call()[0], call) for name, call in calls.items()}
+            times = in_turns(waits, args.rounds)
+            peaks = {
+                s: [round(peak_mib(ours, n, s)) for n in (1500, 15000)]
+                for s in (".jsonl", ".parquet")
+            }
+    found.add({"tokens": len(IDS) - 1, "k": TOP_K}, times, peak_mib=peaks)
+    for name in "/v1/logprobs", "our lists":
+        found.at_most(f"longest wait beside {name}, ms", Figure.of(times[name]), 250)
     for suffix, (small, large) in peaks.items():
-        row(suffix, small, large)
-        targets.at_most(f"{suffix}: memory at ten times the items", large / small, 1.2)
-    targets.finish()
+        found.at_most(f"{suffix}: memory at ten times the items", large / small, 1.2)
+    found.finish()
 
 
 if __name__ == "__main__":

@@ -1,66 +1,61 @@
-"""What the benchmarks share: interleaved timing, and a table of figures beside their targets."""
+"""Paired timing: variants take turns, and a figure is the median over rounds, with its interval."""
 
-import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.stats import quantile_test
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-Name = TypeVar("Name")
+CONFIDENCE = 0.9
+
+Run = Callable[[], float]  # does the whole job once, and returns its milliseconds
+Times = dict[str, list[float]]
 
 
-def interleaved_ms(
-    variants: Mapping[Name, Callable[[], object]], rounds: int, calls: int = 1
-) -> dict[Name, float]:
-    """Median milliseconds per call. Variants take turns, in alternating order, since clocks drift.
-
-    A sample is `calls` calls in a row, up to the end of their work on the device.
-    """
-    samples: dict[Name, list[float]] = {name: [] for name in variants}
-    for turn in range(rounds + 1):
-        for name, run in list(variants.items())[:: -1 if turn % 2 else 1]:
-            torch.get_device_module(DEVICE).synchronize()
-            start = time.perf_counter()
-            for _ in range(calls):
-                run()
-            torch.get_device_module(DEVICE).synchronize()
-            samples[name].append((time.perf_counter() - start) * 1e3 / calls)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+def in_turns(variants: Mapping[str, Run], rounds: int) -> Times:
+    """Each variant runs once a round, and must be warm. The order reverses, since clocks drift."""
+    times: Times = {name: [] for name in variants}
+    for turn in range(rounds):
+        for name in list(variants)[:: -1 if turn % 2 else 1]:
+            times[name].append(round(variants[name](), 5))
+    return times
 
 
-def row(*cells: object) -> None:
-    """Print a line of a Markdown table."""
-    texts = (f"{cell:.3g}" if isinstance(cell, float) and cell < 1e3 else cell for cell in cells)
-    print("|", " | ".join(f"{t:.0f}" if isinstance(t, float) else str(t) for t in texts), "|")
+def timed(function: Callable[[], object], calls: int = 1) -> Run:
+    """A run of `calls` calls in this process, to the end of their work on the device, per call."""
+
+    def run() -> float:
+        torch.get_device_module(DEVICE).synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        torch.get_device_module(DEVICE).synchronize()
+        return (time.perf_counter() - start) * 1e3 / calls
+
+    function()
+    return run
 
 
-def header(*names: str) -> None:
-    print()
-    row(*names)
-    row(*["---"] * len(names))
+class Figure(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float] | np.ndarray) -> "Figure":
+        """The interval assumes no distribution. Below five values it has no bounds."""
+        low, high = quantile_test(values).confidence_interval(CONFIDENCE)
+        return cls(float(np.median(values)), float(low), float(high))
+
+    def __str__(self) -> str:
+        digits = 2 if self.median < 10 else 0
+        return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(*self, n=digits)
 
 
-class Targets:
-    """Collects the figures that miss their targets."""
-
-    def __init__(self) -> None:
-        self.misses: list[str] = []
-        device = torch.cuda.get_device_name() if GPU else "No GPU, so a tiny model on the CPU"
-        print(f"{device}, torch {torch.__version__}")
-
-    def at_most(self, name: str, value: float, limit: float) -> None:
-        if not value <= limit:
-            self.misses.append(f"{name}: {value:.4g}, above {limit:.4g}")
-
-    def at_least(self, name: str, value: float, limit: float) -> None:
-        if not value >= limit:
-            self.misses.append(f"{name}: {value:.4g}, below {limit:.4g}")
-
-    def finish(self) -> None:
-        """Exit with an error if any target was missed."""
-        if self.misses:
-            raise SystemExit("\nMissed:\n" + "\n".join(self.misses))
-        print("\nEvery target is met.")
+def ratio(times: Times, name: str, base: str) -> Figure:
+    """Of two variants' whole runs, round by round."""
+    return Figure.of(np.divide(times[name], times[base]))

@@ -1,16 +1,20 @@
-"""Block diffusion: the denoising step alone, then the real Engine beside `LowConfidence`."""
+"""Block diffusion through the real Engine, beside stock SGLang's `LowConfidence`."""
 
 import argparse
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import remasking_step
-from benchmark import GPU, Targets, header, row
-from engines import Engine, Keep, add_options, generate, random_qwen3, take_turns
 
-PROMPTS = np.random.default_rng(0).integers(remasking_step.MASK_ID, size=(64 if GPU else 4, 16))
-NEW_TOKENS = 32 if GPU else 8
+from bench import engines, models, results
+from bench.engines import Engine, generate
+from bench.paired import GPU, in_turns
+
+PROMPTS = np.random.default_rng(0).integers(models.THINK, size=(64 if GPU else 4, 16)).tolist()
+NEW_TOKENS = 64 if GPU else 8
+OPTIONS = {"max_running_requests": 128, "cuda_graph_backend_prefill": "disabled"}
 # Random weights are never this confident, so every form takes four steps for a block.
 THRESHOLD = {"dynamic_threshold": 0.95}
 FORMS: dict[str, dict[str, Any]] = {
@@ -27,52 +31,45 @@ FORMS: dict[str, dict[str, Any]] = {
 def decode(engine: Any, form: str) -> list[dict[str, Any]]:
     sampling = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True} | FORMS[form]
     traced = form == "sampled, with a trace"
-    return generate(
-        engine, input_ids=PROMPTS.tolist(), sampling_params=sampling, return_logprob=traced
-    )
+    return generate(engine, input_ids=PROMPTS, sampling_params=sampling, return_logprob=traced)
 
 
-def tokens(engine: Any, form: str) -> Keep:
-    """Tokens, and the last step of each request."""
-    replies = decode(engine, form)
+def tokens_and_steps(replies: list[dict[str, Any]]) -> tuple[np.ndarray, list[int]]:
     last = [max(reply["meta_info"].get("first_unmask_steps", [0])) for reply in replies]
-    return Keep((np.array([reply["output_ids"] for reply in replies]), last))
+    return np.array([reply["output_ids"] for reply in replies]), last
 
 
-def measure(targets: Targets, stock: Engine, ours: Engine, rounds: int) -> None:
-    engines = {form: stock if form == "LowConfidence" else ours for form in FORMS}
+def measure(found: results.Results, shape: str, stock: Engine, ours: Engine, rounds: int) -> None:
+    jobs = {
+        form: (stock if form == "LowConfidence" else ours, partial(decode, form=form))
+        for form in FORMS
+    }
     (theirs, _), (greedy, _), (_, last) = (
-        engine.run(partial(tokens, form=form))[1] for form, engine in engines.items()
+        e.result(job, tokens_and_steps) for e, job in jobs.values()
     )
     # A near tie in bfloat16 may part two runs, so only their first blocks must mostly agree.
-    targets.at_least(
-        "greedy tokens equal to LowConfidence's", (greedy == theirs)[:, :4].mean(), 0.8
-    )
-    targets.at_least("steps per sampled token", np.mean(last) / NEW_TOKENS, 0.95)
-
-    ms = take_turns({form: (e, partial(decode, form=form)) for form, e in engines.items()}, rounds)
-    header("Form", "Tokens per second", "Share of LowConfidence", "In whole runs", "Target")
-    for form, limit in zip(FORMS, (1, 1, 0.9), strict=True):
-        floor, times = ms["LowConfidence"], ms[form]
-        speed, share = theirs.size / times.undisturbed * 1e3, floor.over(times)
-        row(form, speed, share, floor.spread_over(times), limit)
-        targets.at_least(f"{form} / LowConfidence", share, limit)
+    found.at_least("greedy tokens equal to stock's", (greedy == theirs)[:, :4].mean(), 0.8)
+    found.at_least("steps per sampled token", np.mean(last) / NEW_TOKENS, 0.95)
+    runs = {form: engine.timed(job) for form, (engine, job) in jobs.items()}
+    times = in_turns(runs | {"LowConfidence again": runs["LowConfidence"]}, rounds)
+    case = {"shape": shape, "requests": len(PROMPTS), "sglang": ours.release()}
+    found.add(case, times, new_tokens=NEW_TOKENS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_options(parser)
-    args, targets = parser.parse_args(), Targets()
-    if GPU:
-        remasking_step.measure(targets)
-    options = {"max_total_tokens": 16000} | args.engine
-    with (
-        random_qwen3("SDARForCausalLM") as (model, _),
-        Engine(model, stock=True, dllm_algorithm="LowConfidence", **options) as stock,
-        Engine(model, stock=False, dllm_algorithm="Remasking", **options) as ours,
-    ):
-        measure(targets, stock, ours, args.rounds)
-    targets.finish()
+    results.add_options(parser, rounds=8)
+    engines.add_options(parser, shape="1.7B")
+    args = parser.parse_args()
+    found, options = results.Results("remasking", args.data), OPTIONS | args.engine
+    with tempfile.TemporaryDirectory() as folder:
+        model = models.write_model(Path(folder), args.shape, architecture="SDARForCausalLM")
+        with (
+            Engine(model, True, dllm_algorithm="LowConfidence", **options) as stock,
+            Engine(model, False, dllm_algorithm="Remasking", **options) as ours,
+        ):
+            measure(found, args.shape, stock, ours, args.rounds)
+    found.finish()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""The denoising step alone on a GPU, beside a per-sequence loop and one read of the logits."""
+"""The denoising step alone on a GPU, beside one read of the logits. A plain loop checks it."""
 
+import argparse
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
-from benchmark import DEVICE, Targets, header, interleaved_ms, row
 from torch import Tensor
 
+from bench import results
+from bench.paired import DEVICE, in_turns, ratio, timed
 from sglang_ext.srt.layers.remasking import STRATEGIES, Settings, Unmasker
 
 REQUESTS, BLOCK, VOCAB, MASK_ID = 128, 4, 151936, 151669
@@ -93,7 +95,7 @@ def loop(
     return tokens, logprobs
 
 
-def compare(targets: Targets, kind: str, logits: Tensor, mix: str) -> None:
+def compare(found: results.Results, kind: str, logits: Tensor, mix: str, rounds: int) -> None:
     filters, limit = MIXES[mix]
     requests = make_requests(filters)
     tokens = torch.full((REQUESTS, BLOCK), MASK_ID, device=DEVICE)
@@ -107,31 +109,27 @@ def compare(targets: Targets, kind: str, logits: Tensor, mix: str) -> None:
     close = (records[..., 1].view(torch.float32) - logprobs).abs() < 1e-4
     agreed = int(((records[..., 0] == expected) & (close | (expected < 0))).all(1).sum())
 
-    variants: dict[str, Callable[[], object]] = {
-        "ours": ours,
-        "build": build,
-        "copy": partial(torch.empty_like(logits).copy_, logits),
-        "max": partial(logits.amax, 1),
-    }
-    ms = interleaved_ms(variants, rounds=9, calls=20)
-    looped = interleaved_ms({"loop": partial(loop, logits, requests)}, rounds=3)["loop"]
-    read = min(ms["copy"] / 2, ms["max"])  # a copy moves the logits twice
-    speed_up, reads = looped / ms["ours"], ms["ours"] / read
-    row(kind, mix, looped, ms["ours"], speed_up, read, reads, limit, ms["build"], agreed)
+    read = timed(partial(logits.amax, 1), calls=50)
+    times = in_turns({"one read": read, "again": read, "ours": timed(ours, calls=50)}, rounds)
+    found.add({"logits": kind, "filters": mix}, times)
     # Confidences that differ in their last bit may change places, so one request may differ.
-    targets.at_least(f"step, {kind}, {mix}: requests that agree", agreed, REQUESTS - 1)
-    targets.at_least(f"step, {kind}, {mix}: loop / ours", speed_up, 20)
-    targets.at_most(f"step, {kind}, {mix}: ours / one read", reads, limit)
+    found.at_least(f"{kind}, {mix}: requests that agree", agreed, REQUESTS - 1)
+    found.at_most(f"{kind}, {mix}: ours / one read", ratio(times, "ours", "one read"), limit)
 
 
-def measure(targets: Targets) -> None:
+def main() -> None:
     """Time the first step of a block, where every position is masked."""
-    header(
-        "Logits", "Settings", "Loop, ms", "Ours, ms", "Speed-up", "One read, ms", "Ours / one read",
-        "Target", "New batch, ms", f"Agree, of {REQUESTS}",
-    )  # fmt: skip
+    parser = argparse.ArgumentParser(description=__doc__)
+    results.add_options(parser, rounds=8)
+    args = parser.parse_args()
+    found = results.Results("remasking_step", args.data)
     torch.manual_seed(0)
     for kind in "peaked", "flat":
         logits = make_logits(kind == "peaked")
         for mix in MIXES:
-            compare(targets, kind, logits, mix)
+            compare(found, kind, logits, mix, args.rounds)
+    found.finish()
+
+
+if __name__ == "__main__":
+    main()

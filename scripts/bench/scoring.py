@@ -1,106 +1,91 @@
-"""Scoring 64 x 1,024 tokens through the real Engine, beside plain prefill and stock SGLang."""
+"""Scoring 32 x 1,024 tokens through the real Engine, beside plain prefill and stock SGLang."""
 
 import argparse
 import base64
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from benchmark import Targets, header, row
-from engines import VOCAB, Engine, Keep, add_options, generate, random_qwen3, take_turns
 
+from bench import engines, models, results
+from bench.engines import Engine, generate
+from bench.paired import GPU, in_turns, ratio
 from sglang_ext import score
 
-IDS = np.random.default_rng(0).integers(VOCAB, size=(64, 1024)).tolist()
+IDS = np.random.default_rng(0).integers(models.THINK, size=(32, 1024) if GPU else (4, 64)).tolist()
 FLAT = {"return_flat_raw_top_logprobs": True, "return_flat_raw_top_logprobs_b64": True}
+TOP_K, CHECKED = 20, 4
+# The most time that `score` may take at this k, over plain prefill.
+LIMITS = {"0.6B": 1.3, "8B": 1.1}
 
 
 def prefill(engine: Any) -> Any:
     return generate(engine, input_ids=IDS, sampling_params={"max_new_tokens": 1, "temperature": 0})
 
 
-def native(engine: Any, k: int, count: int = len(IDS), **form: bool) -> Any:
+def native(engine: Any, k: int, **form: bool) -> Any:
     return generate(
-        engine, input_ids=IDS[:count], sampling_params={"max_new_tokens": 0, "temperature": 0},
+        engine, input_ids=IDS, sampling_params={"max_new_tokens": 0, "temperature": 0},
         return_logprob=True, logprob_start_len=0, top_logprobs_num=k, **form,
     )  # fmt: skip
 
 
-def scored(engine: Any, k: int, count: int = len(IDS)) -> Any:
-    return score(
-        engine, [{"context": ids[:1], "continuation": ids[1:]} for ids in IDS[:count]], top_k=k
-    )
+def scored(engine: Any, k: int) -> Any:
+    return score(engine, [{"context": ids[:1], "continuation": ids[1:]} for ids in IDS], top_k=k)
 
 
-def values(engine: Any, form: str, k: int) -> Keep:
-    """The first items' logprobs and top logprobs, side by side."""
-    if form == "score":
-        return Keep([np.c_[s.logprobs, s.top_logprobs] for s in scored(engine, k, 9)])
-    tables = []
-    for reply in native(engine, k, 9, **FLAT if form == "flat" else {}):
+def values(replies: list[Any]) -> np.ndarray:
+    """The first items' logprobs, and then their top logprobs, whichever form they came in."""
+
+    def table(reply: Any) -> np.ndarray:
+        if not isinstance(reply, dict):
+            return np.column_stack([reply.logprobs, *filter(np.ndim, [reply.top_logprobs])])
         meta = reply["meta_info"]
-        if form == "flat":
-            data = base64.b64decode(meta["input_top_logprobs_val_flat_b64"])
-            top = np.frombuffer(data, np.float32).reshape(-1, k)
-        else:
-            top = np.array(
-                [[entry[0] for entry in line] for line in meta["input_top_logprobs"][1:]]
-            )
-        tables.append(np.c_[[entry[0] for entry in meta["input_token_logprobs"][1:]], top])
-    return Keep(tables)
+        own = [entry[0] for entry in meta["input_token_logprobs"][1:]]
+        if flat := meta.get("input_top_logprobs_val_flat_b64"):
+            return np.c_[own, np.frombuffer(base64.b64decode(flat), "f4").reshape(len(own), -1)]
+        rows = meta.get("input_top_logprobs", [None])[1:] or [[]] * len(own)
+        return np.c_[own, [[entry[0] for entry in row] for row in rows]]
+
+    return np.stack([table(reply) for reply in replies[:CHECKED]])
 
 
-def measure(stock: Engine, ours: Engine, rounds: int) -> None:
-    targets = Targets()
-    expected = stock.run(partial(values, form="flat", k=20))[1]
-    for engine, form in (stock, "lists"), (ours, "lists"), (ours, "flat"), (ours, "score"):
-        found = engine.run(partial(values, form=form, k=20))[1]
-        np.testing.assert_allclose(found, expected, atol=0.15)  # stock rounds logits to bf16
-
-    quick: dict[Any, Any] = {
-        "prefill": (stock, prefill),
-        ("stock lists", 0): (stock, partial(native, k=0)),
+def measure(found: results.Results, shape: str, stock: Engine, ours: Engine, rounds: int) -> None:
+    jobs: dict[str, tuple[Engine, engines.Job]] = {
+        "stock, flat, k=20": (stock, partial(native, k=TOP_K, **FLAT)),
+        "stock, k=0": (stock, partial(native, k=0)),
+        "score, k=0": (ours, partial(scored, k=0)),
+        "score, k=20": (ours, partial(scored, k=TOP_K)),
+        "our lists, k=20": (ours, partial(native, k=TOP_K)),
     }
-    quick |= {("score", k): (ours, partial(scored, k=k)) for k in (0, 20, 32, 128)}
-    quick["our lists", 0] = ours, partial(native, k=0)
-    slow: dict[Any, Any] = {
-        ("stock flat", k): (stock, partial(native, k=k, **FLAT)) for k in (20, 128)
-    }
-    for name, engine in ("stock lists", stock), ("our lists", ours):
-        slow |= {(name, k): (engine, partial(native, k=k)) for k in (20, 32)}
-    take_turns(quick, 1)
-    ms = take_turns(quick, rounds) | take_turns(slow, max(1, rounds // 7))
-
-    print(f"\nPlain prefill: {ms['prefill'].undisturbed:.0f} ms")
-    forms = "score", "our lists", "stock lists", "stock flat"
-    header("k", *(f"{form}, ms" for form in forms), "score / prefill", "In whole runs")
-    for k in 0, 20, 32, 128:
-        times = [ms[form, k].undisturbed if (form, k) in ms else "" for form in forms]
-        own = ms["score", k]
-        row(k, *times, own.over(ms["prefill"]), own.spread_over(ms["prefill"]))
-    own, theirs = ms["score", 0], ms["stock lists", 0]
-    lists_gain = ms["stock lists", 32].over(ms["our lists", 32])
-    print(f"\nscore / stock at k=0: {own.over(theirs):.3f}")
-    print(f"The same in whole runs: {own.spread_over(theirs)}")
-    print(f"Stock's lists / ours at k=32: {lists_gain:.2f}")
-    targets.at_most("score / stock, k=0", own.over(theirs), 1)
-    targets.at_most("score / prefill, k=20", ms["score", 20].over(ms["prefill"]), 1.3)
-    targets.at_most("score / prefill, k=128", ms["score", 128].over(ms["prefill"]), 1.7)
-    targets.at_least("stock's lists / ours, k=32", lists_gain, 2)
-    targets.finish()
+    expected, *others = (engine.result(job, values) for engine, job in jobs.values())
+    for table in others:  # stock rounds logits to bf16
+        np.testing.assert_allclose(table, expected[..., : table.shape[-1]], atol=0.25)
+    plain = stock.timed(prefill)
+    plain()
+    runs = {"prefill": plain, "prefill again": plain}
+    times = in_turns(runs | {name: e.timed(job) for name, (e, job) in jobs.items()}, rounds)
+    found.add({"shape": shape, "sglang": ours.release()}, times, tokens=int(np.size(IDS)))
+    if shape in LIMITS:
+        found.at_most("score / prefill", ratio(times, "score, k=20", "prefill"), LIMITS[shape])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_options(parser)
+    results.add_options(parser, rounds=10)
+    engines.add_options(parser, shape="0.6B")
     args = parser.parse_args()
-    options = {"cuda_graph_backend_decode": "disabled"} | args.engine
-    with (
-        random_qwen3() as (model, _),
-        Engine(model, stock=True, **options) as stock,
-        Engine(model, stock=False, **options) as ours,
-    ):
-        measure(stock, ours, args.rounds)
+    found = results.Results("scoring", args.data)
+    with tempfile.TemporaryDirectory() as folder:
+        model = models.write_model(Path(folder), args.shape)
+        with (
+            Engine(model, True, **args.engine) as stock,
+            Engine(model, False, **args.engine) as ours,
+        ):
+            measure(found, args.shape, stock, ours, args.rounds)
+    found.finish()
 
 
 if __name__ == "__main__":

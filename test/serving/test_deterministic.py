@@ -4,7 +4,7 @@ import pytest
 from support.budgeted import check_budgets_by_ids
 from support.guided import check_mixed_pairs
 from support.harness import STOCK, generation, serve
-from support.scored import logprob_fields, random_ids
+from support.scored import check_reply, logprob_fields, random_ids
 
 ALL = {"logprob_start_len": 1, "top_logprobs_num": 3, "token_ids_logprob": [1, 2]}
 
@@ -29,3 +29,17 @@ def test_deterministic_mode_keeps_sglangs_bits(tiny):
     expected = [entry[0] for entry in stock[0]["input_token_logprobs"][1:]]
     assert arrays["prompt"]["logprobs"] == pytest.approx(expected, rel=1e-7)  # float32's digits
     assert arrays["output"]["ranks"] == [1] * 5
+
+
+def test_under_speculation_the_prompt_is_ours_and_the_output_sglangs(tiny):
+    flags = "--enable-deterministic-inference --speculative-algorithm NGRAM"
+    request = {"input_ids": random_ids(40, 0), "new": 6, "logprob_start_len": 0}
+    request |= {"top_logprobs_num": 2, "token_ids_logprob": [7]}
+    arrays = {"logprob_arrays": True, "prompt_temperature": 2}
+    requests = [request, request | {"custom": arrays}]
+    with serve(tiny, f"{flags} --chunked-prefill-size 16") as server:
+        replies = server.together(requests)
+        ranked = generation(**request, custom=arrays | {"return_ranks": True})
+        assert "speculation in a deterministic mode" in server.refusal("/generate", **ranked)
+    for each, reply in zip(requests, replies, strict=True):
+        check_reply(tiny, each, reply)

@@ -20,8 +20,9 @@ def soon(read):
     return found
 
 
-def test_exported_metrics_hold_arrays_and_lists(tiny, tmp_path):
+def test_exported_metrics_and_the_log_hold_arrays_and_lists(tiny, tmp_path):
     flags = f"--export-metrics-to-file --export-metrics-to-file-dir {tmp_path}"
+    flags += " --log-requests --log-requests-level 3"
     with serve(tiny, f"--skip-tokenizer-init {flags}") as server:
         server.score([5], [6, 7], top_k=2)
         reply = server.generate(**REQUEST, rid="last")
@@ -31,6 +32,8 @@ def test_exported_metrics_hold_arrays_and_lists(tiny, tmp_path):
             return '"id": "last"' in text and text.endswith("\n") and text.splitlines()
 
         *_, scored, listed = map(json.loads, soon(exported))
+        rows = [list(map(tuple, row)) for row in reply["meta_info"]["output_top_logprobs"]]
+        assert f"'output_top_logprobs': {rows}" in server.log()
     check_reply(tiny, REQUEST, reply)
     assert listed["input_top_logprobs"] == reply["meta_info"]["input_top_logprobs"]
     arrays = wire.decode_arrays(scored["logprob_arrays"]["prompt"])

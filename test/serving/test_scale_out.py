@@ -68,7 +68,7 @@ def test_choices_share_a_replica_and_questions_do_not(replicas):
     ]
     before = len(replicas.log())
     assert replicas.prefilled(lambda: score(replicas.url, items)) <= 2 * 1.1 * 508
-    assert set(re.findall(r"(DP\d)\] Prefill", replicas.log()[before:])) == {"DP0", "DP1"}
+    assert set(re.findall(r"(DP\d)[ \w]*\] Prefill", replicas.log()[before:])) == {"DP0", "DP1"}
 
 
 def test_score_through_the_router(router, replicas, single, tiny):

@@ -1,25 +1,28 @@
 """Output logprobs under speculation. On a GPU these run with overlap scheduling and CUDA graphs."""
 
 import itertools
-import json
 from collections import Counter
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
 from scipy.stats import chisquare
-from support.budgeted import check_budget_with_a_grammar, check_budgets, check_budgets_by_ids
-from support.checkpoints import END_THINK, TINY_VOCAB, tiny_llama
+from support.budgeted import (
+    budgeted,
+    check_budget_with_a_grammar,
+    check_budgets,
+    check_budgets_by_ids,
+)
+from support.checkpoints import END_THINK, THINK, tiny_llama
+from support.drafts import FAVOURITE, block_draft, random_eagle3
 from support.guided import check_guided_scoring, guided
-from support.harness import GPU, RETRACT, SMOL, generation, serve
+from support.harness import BEFORE_1_0, GPU, RETRACT, SMOL, generation, serve
+from support.probes import TWINS, check_twins
 from support.scored import (
     arrays_of,
     check_arrays,
     check_mixed,
     check_reply,
     close,
-    load,
     logits,
     random_ids,
     reference,
@@ -47,6 +50,7 @@ def check_rescoring(server, prompt, reply, temperature):
     close(arrays["top_logprobs"], rescored["top_logprobs"])
 
 
+@pytest.mark.each_release
 class TestTinyModel:
     @pytest.fixture(
         scope="class",
@@ -65,7 +69,7 @@ class TestTinyModel:
             "chain": f"{standalone} {CHAIN}",
             "tree": f"{standalone} {TREE}",
         }[request.param]
-        with serve(tiny, f"{TINY} --speculative-algorithm {algorithm}", RETRACT) as server:
+        with serve(tiny, f"{TINY} --speculative-algorithm {algorithm}", RETRACT | TWINS) as server:
             yield server
 
     @pytest.mark.parametrize("temperature", [0, 0.7])
@@ -101,6 +105,7 @@ class TestTinyModel:
 
     def test_budgets_are_exact(self, server, tiny):
         metas = check_budgets(server, tiny)
+        check_twins(server, "speculative step", "budget")
         assert sum(meta["num_retractions"] for meta in metas) > 0 and min(tally(metas)) > 0
 
     def test_budgets_beside_a_request_without_one(self, server, tiny):
@@ -147,36 +152,32 @@ class TestTinyModel:
         assert min(tally([reply["meta_info"] for reply in replies])) > 0
 
 
-def random_eagle3(folder, target):
-    """An untrained draft for a target of `tiny_llama`'s width."""
-    config = load(target).config.to_dict() | {
-        "architectures": ["LlamaForCausalLMEagle3"],
-        "num_hidden_layers": 1,
-        "draft_vocab_size": TINY_VOCAB,
-        "dtype": "bfloat16",
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    shapes = {
-        "fc": (256, 768),
-        "lm_head": (TINY_VOCAB, 256),
-        "midlayer.self_attn.o_proj": (256, 256),
-    }
-    shapes |= {
-        f"midlayer.self_attn.{name}_proj": (rows, 512)
-        for name, rows in zip("qkv", (256, 128, 128), strict=True)
-    }
-    shapes |= {f"midlayer.mlp.{name}_proj": (256, 256) for name in ("gate", "up", "down")}
-    torch.manual_seed(0)
-    save_file(
-        {f"{name}.weight": torch.randn(shape) / 20 for name, shape in shapes.items()},
-        folder / "model.safetensors",
-    )
-    return folder
+@pytest.mark.skipif(not GPU or BEFORE_1_0, reason="needs a GPU, and SGLang 1.0")
+@pytest.mark.parametrize("algorithm", ["DFLASH", "DSPARK"])
+def test_drafts_in_blocks(algorithm, tmp_path):
+    target, draft = block_draft(tmp_path, algorithm)
+    flags = f"{TINY} --speculative-algorithm {algorithm} --speculative-draft-model-path {draft}"
+    flags += " --speculative-draft-attention-backend triton"
+    with serve(target, flags, RETRACT | TWINS) as server:
+        check_mixed(server, target, count=14, new=12)
+        check_budgets_by_ids(server, target)
+        run = {"input_ids": [FAVOURITE] * 4, "new": 16, "top_logprobs_num": 3}
+        run["custom"] = {"logprob_arrays": True, "return_ranks": True}
+        check_reply(target, run, reply := server.generate(**run))
+        assert tally([reply["meta_info"]])[0] > 0
+        # Every draft is right, so each budget ends at another place of a block.
+        for temperature, budget in itertools.product((0, 0.7), range(7)):
+            sampling = {"logit_bias": {str(FAVOURITE): 100}, "temperature": temperature}
+            reply = server.generate(**budgeted([5, THINK], budget, 12), sampling=sampling)
+            rest = [FAVOURITE] * (11 - budget)
+            assert reply["output_ids"] == [FAVOURITE] * budget + [END_THINK, *rest]
+            assert tally([reply["meta_info"]])[0] > 0
+        check_twins(server, "speculative step", "budget")
 
 
 def test_eagle3_gets_its_hidden_states_beside_prompt_logprobs(tmp_path):
     target = tiny_llama(tmp_path / "target", num_hidden_layers=8)
-    draft = f"--speculative-draft-model-path {random_eagle3(tmp_path, target)}"
+    draft = f"--speculative-draft-model-path {random_eagle3(tmp_path / 'draft', target)}"
     with serve(target, f"{TINY} --speculative-algorithm EAGLE3 {draft} {CHAIN}") as server:
         request = {
             "input_ids": random_ids(20, 0),

@@ -20,12 +20,14 @@ from pathlib import Path
 import httpx
 import torch
 
+from sglang_ext.srt import compat
 from support.launcher import Process
 
 ROOT = Path(__file__).parents[2]
 GPU = torch.cuda.is_available()
 # A GPU serves bfloat16, and the CPU float32.
 TOLERANCE = 0.3 if GPU else 1e-3
+BEFORE_1_0 = compat.installed().startswith("0.")
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOCK = {"SGLANG_EXT_DISABLE": "1"}
@@ -40,6 +42,8 @@ def child_env(**extra):
         "llama",
         "llama_eagle3",
         "sdar",
+        "dflash",
+        "dspark",
     }
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     # Where SGLang has it, this checks at each step that every request is in its proper list.
@@ -88,9 +92,17 @@ class Server:
     def generate(self, input_ids, **request):
         return self.post("/generate", **generation(input_ids, **request))
 
-    def together(self, requests):
+    def together(self, requests, then=None):
+        """`then` is called once all are on their way."""
         with ThreadPoolExecutor(len(requests)) as pool:
-            return list(pool.map(lambda request: self.generate(**request), requests))
+            replies = pool.map(lambda request: self.generate(**request), requests)
+            if then:
+                then()
+            return list(replies)
+
+    def resume(self, after):
+        time.sleep(after)
+        self.post("/continue_generation")
 
     def flush(self):
         """It succeeds only once the scheduler is idle, where SGLang stops on a leaked KV slot."""
@@ -154,7 +166,8 @@ def serve(model, flags="", env=None, api_key=None, cold=GPU):
     flags = f"{os.environ.get('TEST_SERVER_FLAGS', '')} {flags} --port {port}"
     flags += f" --api-key {api_key}" if api_key else ""
     arguments = ["--model-path", str(model), *shlex.split(flags)]
-    with running(
-        "sglang.launch_server", arguments, lambda log: "ready to roll" in log, env, cold
-    ) as log:
+    module = "sglang.launch_server"
+    if "PROBE" in (env or {}):
+        module, env = "support.probed_server", env | {"PYTHONPATH": first_on_path(ROOT / "test")}
+    with running(module, arguments, lambda log: "ready to roll" in log, env, cold) as log:
         yield Server(f"http://127.0.0.1:{port}", api_key, log)

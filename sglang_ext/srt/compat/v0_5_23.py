@@ -61,6 +61,11 @@ def own_conflicts(scheduler: Any) -> dict[str, bool]:
     return {"--enable-pdmux": scheduler.enable_pdmux}
 
 
+def picks_own_candidates(req: Req) -> bool:
+    """Whether a subclass of the scheduler has replaced this request's top k by its own choice."""
+    return False
+
+
 def ordered_queue(given: Any, returned: Any) -> list[Req]:
     """The list in which `calc_priority` leaves its order."""
     return given

@@ -35,9 +35,7 @@ FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     f"{_RESULTS}._can_emit_before_retire": "result.can_emit_early",
 }
 
-SERVED_DRAFTERS: tuple[str, ...] = (
-    "EAGLE", "EAGLE3", "STANDALONE", "NGRAM", "DFLASH", "DSPARK", "DFLY",
-)  # fmt: skip
+SERVED_DRAFTERS: tuple[str, ...] = ("EAGLE", "EAGLE3", "STANDALONE", "NGRAM", "DFLASH", "DSPARK")
 HEAD_METHODS: tuple[str, ...] = (
     "_get_logits", "_compute_lm_head", "_copy_logits_to_buffer", "_finish_logits",
 )  # fmt: skip
@@ -75,6 +73,10 @@ def own_conflicts(scheduler: Any) -> dict[str, bool]:
     # Its graph samples by itself, and its runtime splices requests.
     runner = scheduler.tp_worker.model_runner
     return {"Unlimited-OCR's own decoding": getattr(runner, "uocr_greedy_graph", None) is not None}
+
+
+def picks_own_candidates(req: Req) -> bool:
+    return req.logprob.input_candidate_selector is not None
 
 
 def ordered_queue(given: Any, returned: Any) -> list[Req]:

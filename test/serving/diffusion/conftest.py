@@ -3,6 +3,7 @@
 import pytest
 from support.checkpoints import tiny_sdar
 from support.harness import serve
+from support.probes import TWINS
 
 
 @pytest.fixture(scope="package")
@@ -17,6 +18,6 @@ def model(sdar):
 
 @pytest.fixture(scope="package")
 def server(sdar):
-    with serve(sdar[0], "--dllm-algorithm Remasking --max-total-tokens 240") as server:
+    with serve(sdar[0], "--dllm-algorithm Remasking --max-total-tokens 240", TWINS) as server:
         yield server
         server.flush()

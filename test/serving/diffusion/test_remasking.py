@@ -19,6 +19,7 @@ from support.denoised import (
 )
 from support.fuzzing import VALUES, check_generate
 from support.harness import GPU, generation, run_program, serve
+from support.probes import check_twins
 from support.scored import arrays_of, random_ids
 
 from sglang_ext.params import DIFFUSION_KEYS
@@ -30,9 +31,11 @@ def trace(reply):
     return reply["output_ids"], reply["meta_info"]["first_unmask_steps"]
 
 
+@pytest.mark.each_release
 def test_every_setting_in_one_batch(server, model):
     for _ in range(2):
         check_mixed_blocks(server, model)
+    check_twins(server, "remasking")
 
 
 def test_the_strategies_differ_on_this_model(server, model):
@@ -84,6 +87,7 @@ def test_draws_follow_the_filtered_distribution(server, model, filters):
     assert chisquare(observed, sum(observed) * softmax(row[kept])).pvalue > 1e-3
 
 
+@pytest.mark.each_release
 def test_stops_cut_tokens_steps_and_logprobs_alike(server):
     whole = server.generate(**denoised(PROMPT, 12))
     output, steps = trace(whole)
@@ -99,6 +103,7 @@ def test_stops_cut_tokens_steps_and_logprobs_alike(server):
     assert trace(server.generate(**denoised(PROMPT, 0))) == ([], [])
 
 
+@pytest.mark.each_release
 def test_a_stream_is_cumulative(server, model):
     request = denoised(PROMPT, 11)
     events = server.stream(**request)
@@ -116,10 +121,11 @@ def test_the_chat_route(server):
     assert len(choice["logprobs"]["content"]) == 8
 
 
+@pytest.mark.each_release
 def test_long_requests_take_turns_in_the_pool(server):
     requests = [denoised(random_ids(100, seed, 1000), 20, denoising_steps=1) for seed in range(4)]
     assert [len(reply["output_ids"]) for reply in server.together(requests)] == [20] * 4
-    reply = server.generate(**denoised(random_ids(210, 0, 1000), 40, denoising_steps=1))
+    reply = server.generate(**denoised(random_ids(210, 0, 1000), 29, denoising_steps=1))
     assert len(reply["output_ids"]) == 22
 
 

@@ -35,7 +35,7 @@ def test_the_python_client(server):
 
 @pytest.mark.skipif(not LAMBADA.exists(), reason="set LAMBADA to the path of lambada_test.jsonl")
 def test_lambada(server):
-    output = run_program("scripts/lambada.py", f"{LAMBADA} --url {server.url} --passages 200")
+    output = run_program("scripts/bench/lambada.py", f"{LAMBADA} --url {server.url} --passages 200")
     plain, guided = re.findall(r"(\d+) of 200, .* perplexity (\S+)", output)
     assert (plain[0], guided[0]) == ("74", "94")
     assert float(plain[1]) == pytest.approx(35.736, abs=2e-3)

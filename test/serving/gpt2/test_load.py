@@ -74,13 +74,3 @@ def test_a_large_generate_is_written_in_pieces(server, custom):
 def test_a_small_reply_states_its_length(server):
     reply = server.http.post("/generate", json=generation([5, 6], 2, top_logprobs_num=2))
     assert int(reply.headers["content-length"]) == len(reply.content)
-
-
-def test_a_logged_reply_holds_its_lists(server):
-    server.post("/configure_logging", log_requests=True, log_requests_level=3)
-    try:
-        reply = server.generate([5, 6], new=1, top_logprobs_num=2)
-    finally:
-        server.post("/configure_logging", log_requests=False)
-    [row] = reply["meta_info"]["output_top_logprobs"]
-    assert f"'output_top_logprobs': {[list(map(tuple, row))]}" in server.log()

@@ -12,6 +12,8 @@ from sglang_ext import score
 ITEMS = [{"continuation": random_ids(200, seed)} for seed in range(1000)]
 TOKENS = 200 * 1000
 
+pytestmark = pytest.mark.each_release
+
 
 def test_a_client_that_leaves_takes_its_items_along(server):
     def call():

@@ -8,6 +8,8 @@ from support.guided import check_guided, check_guided_scoring, check_mixed_pairs
 from support.harness import generation
 from support.scored import check_reply, random_ids
 
+pytestmark = pytest.mark.each_release
+
 
 @pytest.mark.parametrize("scale", [0.5, 1.5, 3])
 @pytest.mark.parametrize("negative", [0, 7, 23, 40])

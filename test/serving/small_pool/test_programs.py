@@ -2,13 +2,18 @@
 
 import re
 
+import pytest
 from support.harness import run_program
 
 from sglang_ext.cli import main
 
+pytestmark = pytest.mark.each_release
+
 
 def test_a_short_soak(server):
-    output = run_program("scripts/soak.py", f"--url {server.url} --requests 240 --distinct 60")
+    output = run_program(
+        "scripts/soak.py", f"--url {server.url} --api-key admin --requests 240 --distinct 60"
+    )
     assert "KV slots in use at the end: 0 of 320" in output and "Every check holds" in output
 
 

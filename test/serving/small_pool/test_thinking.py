@@ -9,6 +9,8 @@ from support.guided import guided_rows
 from support.harness import GPU, generation
 from support.scored import arrays_of, check_arrays, close, pick, random_ids, reference
 
+pytestmark = pytest.mark.each_release
+
 
 def test_budgets(server, tiny):
     assert sum(meta["num_retractions"] for meta in check_budgets(server, tiny)) > 0

@@ -4,7 +4,7 @@ From here on, `req.return_logprob` says only whether SGLang computes the output'
 `req.ext_state.logprobs` what we compute.
 """
 
-from sglang_ext.srt.compat.api import Req
+from sglang_ext.srt.compat.api import Req, picks_own_candidates
 from sglang_ext.srt.layers.logprobs import record_layout
 from sglang_ext.srt.managers.io_struct import LogprobRequest
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
@@ -13,7 +13,8 @@ from sglang_ext.srt.managers.scheduler.req_state import LogprobState, OutputReco
 
 def decide(req: Req, asked: LogprobRequest, capabilities: Capabilities) -> str | None:
     """Take as much as this server allows, or say why the request fails."""
-    if conflict := capabilities.logprob_conflict:
+    selector = "an input_candidate_selector" if picks_own_candidates(req) else None
+    if conflict := capabilities.logprob_conflict or selector:
         refusal = f"logprob_arrays and scoring cannot be combined with {conflict}"
         return refusal if asked.as_arrays else None
     generates = req.sampling_params.max_new_tokens != 0

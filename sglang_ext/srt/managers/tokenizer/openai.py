@@ -40,7 +40,9 @@ def adapt(request: Any, body: dict[str, Any], encoder: ItemEncoder) -> Origin:
             custom[key] = body[key]
         elif body[key] is not None and custom[key] != body[key]:
             raise ValueError(f"{key} has one value at the top level and another in custom_params")
-    if is_chat and any(keys.get("negative_messages") is not None for keys in (body, carried)):
+    if any(keys.get("negative_messages") is not None for keys in (body, carried)):
+        if not is_chat:
+            raise ValueError("negative_messages belongs at the top level of a chat request")
         _encode_messages(request, custom, encoder)
     request.custom_params = custom or request.custom_params
     if is_chat:

@@ -96,7 +96,8 @@ class PairAdder:
         """It has no stops, and ends by length on the leader's last step."""
         sampling = SamplingParams(
             max_new_tokens=_tokens_left(leader),
-            temperature=0,
+            # Its own draw is replaced, and must not add a top-k filter to a batch that has none.
+            temperature=0 if leader.sampling_params.top_k == 1 else 1,
             ignore_eos=leader.sampling_params.ignore_eos,
         )
         sampling.normalize(None)

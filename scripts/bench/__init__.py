@@ -1,0 +1,1 @@
+"""The benchmarks. `scripts/benchmark NAME` runs one."""

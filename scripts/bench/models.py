@@ -1,0 +1,77 @@
+"""Models of Qwen3's shapes with seeded random weights, which are made as an Engine loads."""
+
+import itertools
+import string
+import zlib
+from pathlib import Path
+
+import torch
+
+from bench.paired import GPU
+
+VOCAB = 151936
+THINK, END_THINK = 151667, 151668  # Qwen3's own, which SGLang's logit processor has built in
+# Width, its MLP's, layers, heads, and KV heads. The tiny one rehearses a benchmark's checks.
+SHAPES = {
+    "0.6B": (1024, 3072, 28, 16, 8),
+    "1.7B": (2048, 6144, 28, 16, 8),
+    "8B": (4096, 12288, 36, 32, 8),
+    "tiny": (64, 192, 2, 2, 1),
+}
+
+
+def default_shape(name: str) -> str:
+    return name if GPU else "tiny"
+
+
+def write_model(
+    folder: Path, shape: str, layers: int | None = None, architecture: str = "Qwen3ForCausalLM"
+) -> str:
+    """A folder with no weights. With fewer `layers`, it is a draft: the model's first layers."""
+    from transformers import Qwen3Config
+
+    width, mlp_width, depth, heads, kv_heads = SHAPES[shape]
+    Qwen3Config(
+        vocab_size=VOCAB, hidden_size=width, intermediate_size=mlp_width, head_dim=128,
+        num_hidden_layers=layers or depth, num_attention_heads=heads, num_key_value_heads=kv_heads,
+        max_position_embeddings=4096, tie_word_embeddings=False, eos_token_id=151645,
+        architectures=[architecture], dtype="bfloat16",
+    ).save_pretrained(folder)  # fmt: skip
+    _write_tokenizer(folder)
+    return str(folder)
+
+
+def _write_tokenizer(folder: Path) -> None:
+    """Meaningless words, with Qwen3's markers at their own ids."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = map("".join, itertools.product(string.ascii_letters, repeat=4))
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    names = list(itertools.islice(itertools.chain(alphabet, words), VOCAB))
+    markers = {
+        151643: "<|endoftext|>", 151644: "<|im_start|>", 151645: "<|im_end|>",
+        151657: "<tool_call>", 151658: "</tool_call>", THINK: "<think>", END_THINK: "</think>",
+    }  # fmt: skip
+    vocabulary = {markers.get(token, name): token for token, name in enumerate(names)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_tokens(list(markers.values()))
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>").save_pretrained(folder)
+
+
+@torch.no_grad()
+def seed_weights(model: torch.nn.Module) -> None:
+    """In place of SGLang's dummy weights, under which all tokens are equally likely.
+
+    Logits get a deviation of 2. Large embeddings let a draft agree about half of the time.
+    """
+    for name, weight in model.named_parameters():
+        generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+        if weight.ndim == 1:
+            weight.fill_(1)
+        elif "lm_head" in name:
+            weight.normal_(0, 2 / weight.shape[1] ** 0.5, generator=generator)
+        else:
+            weight.normal_(0, 8 if "embed" in name else 0.02, generator=generator)

@@ -1,0 +1,62 @@
+"""Tiny draft models of the kinds that read a target's hidden states."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.checkpoints import TINY_VOCAB, tiny_llama
+from support.scored import load
+
+FAVOURITE = 12  # the token that a block draft always proposes
+
+
+def _layer(prefix, inputs):
+    """The shapes of a layer of `tiny_llama`'s width."""
+    rows = {"q": 256, "k": 128, "v": 128}
+    shapes = {f"self_attn.{name}_proj": (size, inputs) for name, size in rows.items()}
+    others = "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+    shapes |= dict.fromkeys(others, (256, 256))
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def _save(folder, config, weights):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    save_file({f"{name}.weight": w for name, w in weights.items()}, folder / "model.safetensors")
+    return folder
+
+
+def random_eagle3(folder, target):
+    config = load(target).config.to_dict() | {"num_hidden_layers": 1}
+    config |= {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": TINY_VOCAB}
+    shapes = {"fc": (256, 768), "lm_head": (TINY_VOCAB, 256)} | _layer("midlayer", 512)
+    torch.manual_seed(0)
+    return _save(folder, config, {name: torch.randn(shape) / 20 for name, shape in shapes.items()})
+
+
+def block_draft(folder, algorithm):
+    """A target, and a DFLASH or DSPARK draft whose layer does nothing.
+
+    The draft's input is FAVOURITE's embedding, which the target's head maps to that same token.
+    """
+    target = tiny_llama(folder / "target", num_hidden_layers=4)
+    stored = load_file(path := f"{target}/model.safetensors")
+    stored["lm_head.weight"][FAVOURITE] = stored["model.embed_tokens.weight"][FAVOURITE] * 0.3
+    save_file(stored, path, {"format": "pt"})
+
+    config = load(target).config.to_dict() | {
+        "model_type": "qwen3", "num_hidden_layers": 1, "num_target_layers": 4, "block_size": 4,
+        "dflash_config": {"target_layer_ids": [1], "mask_token_id": FAVOURITE},
+        "architectures": ["DFlashDraftModel"],
+    }  # fmt: skip
+    shapes = {"fc": (256, 256)} | _layer("layers.0", 256)
+    if algorithm == "DSPARK":
+        config |= {"markov_rank": 16, "markov_head_type": "vanilla"}
+        config |= {"architectures": ["Qwen3DSparkModel"], "enable_confidence_head": False}
+        shapes |= {f"markov_head.markov_w{n}": (TINY_VOCAB, 16) for n in (1, 2)}
+    norms = ["norm", "hidden_norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
+    weights = {name: torch.zeros(shape) for name, shape in shapes.items()}
+    weights |= {name: torch.ones(256) for name in norms}
+    weights |= {f"layers.0.self_attn.{name}_norm": torch.ones(64) for name in "qk"}
+    return target, _save(folder / "draft", config, weights)
