@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,15 +19,14 @@ PROMPT_TOKENS, NEW_TOKENS = 16, 64 if GPU else 8
 TOP_K, SCALE = 20, 1.5
 # bfloat16 logits of up to 16 lie 1/16 apart. Guidance doubles that error, in both tokens.
 TOLERANCE = 0.3 if GPU else 1e-3
-# Stock needs these for its two kinds of budget. Both Engines get them, so that they are alike.
-OPTIONS = {
-    "reasoning_parser": "qwen3",
-    "enable_strict_thinking": True,
-    "enable_custom_logit_processor": True,
+OPTIONS = {"reasoning_parser": "qwen3", "enable_custom_logit_processor": True}
+# This puts a grammar on every request, so it gets an Engine of its own.
+STRICT = {"enable_strict_thinking": True}
+FORMS = {
+    "ours": ["plain", "logprobs", "budget", "guided"],
+    "stock": ["plain", "flat logprobs", "processor budget"],
+    "strict": ["strict budget"],
 }
-# SGLang 0.5.23 has no strict thinking on the CPU.
-STOCK_FORMS = ["plain", "flat logprobs", "processor budget"] + ["strict budget"] * GPU
-OUR_FORMS = "plain", "logprobs", "budget", "guided"
 
 
 class Load(NamedTuple):
@@ -143,14 +143,14 @@ def lateness(tokens: np.ndarray, budget: int) -> int | None:
 
 
 def measure(
-    found: results.Results, case: results.Case, stock: Engine, ours: Engine, rounds: int
+    found: results.Results, case: results.Case, sides: dict[str, Engine], rounds: int
 ) -> None:
-    load = Load(case["requests"], case["temperature"])
-    forms = [("ours", ours, form) for form in OUR_FORMS if form != "guided" or not case["drafts"]]
-    forms += [("stock", stock, form) for form in STOCK_FORMS]
+    load, ours = Load(case["requests"], case["temperature"]), sides["ours"]
     jobs = {
         f"{side}, {form}": (engine, partial(decode, form=form, load=load, prompts=load.prompts))
-        for side, engine, form in forms
+        for side, engine in sides.items()
+        for form in FORMS[side]
+        if form != "guided" or not case["drafts"]
     }
     outputs = {name: engine.result(job, Outputs.of) for name, (engine, job) in jobs.items()}
     check(found, ours, load, outputs)
@@ -174,14 +174,20 @@ def main() -> None:
     found = results.Results("decoding", args.data)
     requests = (64 if args.speculative else 256) if GPU else 8
     case = {"shape": args.shape, "drafts": 3 * args.speculative, "requests": requests}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         model, options = models.write_model(Path(folder, "model"), args.shape), dict(OPTIONS)
         if args.speculative:
             options |= speculation(models.write_model(Path(folder, "draft"), args.shape, layers=2))
         options |= args.engine
-        with Engine(model, True, **options) as stock, Engine(model, False, **options) as ours:
-            for temperature in args.temperatures:
-                measure(found, case | {"temperature": temperature}, stock, ours, args.rounds)
+        kinds = {"ours": (False, options), "stock": (True, options)}
+        if GPU:  # SGLang 0.5.23 has no strict thinking on the CPU
+            kinds["strict"] = True, options | STRICT
+        sides = {
+            side: stack.enter_context(Engine(model, stock, **settings))
+            for side, (stock, settings) in kinds.items()
+        }
+        for temperature in args.temperatures:
+            measure(found, case | {"temperature": temperature}, sides, args.rounds)
     found.finish()
 
 
