@@ -1,18 +1,20 @@
 """`score` and `async_score`, for an Engine, a TokenizerManager or a server's URL."""
 
 import asyncio
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-import httpx
-import msgspec
 import numpy as np
 
-from sglang_ext import wire
+from sglang_ext import calls, remote
 from sglang_ext.srt import compat
+
+Reply = dict[str, Any]
+# A server prepares one call while it computes another.
+_CALLS_IN_FLIGHT = 2
+_NAMES_ITEM = re.compile(r"^items\[(\d+)\](\.|: )")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,8 @@ class Score:
     candidate_logprobs: np.ndarray | None = None  # float32 [n, m]
     entropy: np.ndarray | None = None  # float32 [n]
     ranks: np.ndarray | None = None  # int32 [n]
+    input_ids: np.ndarray | None = None  # int32 [L], the whole sequence
+    positions: np.ndarray | None = None  # int32 [n], of the scored tokens in it
 
 
 def score(
@@ -37,26 +41,23 @@ def score(
     *,
     api_key: str | None = None,
     timeout: float | None = None,
+    retries: int = remote.RETRIES,
     **options: Any,
 ) -> list[Score]:
-    """Score each item's continuation after its context.
+    """Score each item: a continuation after its context, or a conversation's assistant turns.
 
     `options` are the fields of `POST /v1/logprobs`, such as `top_k`. Raises ValueError on bad
     input, and TimeoutError after `timeout` seconds.
     """
-    if isinstance(engine_or_url, str):
-        call = _Call(engine_or_url, items, options, api_key)
-        with _http_errors(engine_or_url), httpx.Client(timeout=timeout) as client:
-            if call.routed is None:
-                call.learn_route(client.get(call.url, headers=call.headers))
-            response = client.post(**call.request())
-        return call.read(response)
     loop = getattr(engine_or_url, "loop", None)
-    if loop is None or loop.is_running():
+    if not isinstance(engine_or_url, str) and (loop is None or loop.is_running()):
         raise TypeError(
             "score takes a URL, or an Engine whose event loop is idle: use `await async_score(...)`"
         )
-    return loop.run_until_complete(async_score(engine_or_url, items, timeout=timeout, **options))
+    work = async_score(
+        engine_or_url, _listed(items), api_key=api_key, timeout=timeout, retries=retries, **options
+    )
+    return remote.wait(work) if loop is None else loop.run_until_complete(work)
 
 
 async def async_score(
@@ -65,101 +66,72 @@ async def async_score(
     *,
     api_key: str | None = None,
     timeout: float | None = None,
+    retries: int = remote.RETRIES,
     **options: Any,
 ) -> list[Score]:
     """`score` for an event loop. It takes a TokenizerManager too."""
-    if isinstance(engine_or_url, str):
-        call = _Call(engine_or_url, items, options, api_key)
-        with _http_errors(engine_or_url):
-            async with httpx.AsyncClient(timeout=timeout) as client:
-                if call.routed is None:
-                    call.learn_route(await client.get(call.url, headers=call.headers))
-                response = await client.post(**call.request())
-        return call.read(response)
+    if "tokenize_only" in options:
+        raise ValueError("tokenize_only gives no scores: use return_input_ids")
+    try:
+        async with asyncio.timeout(timeout):
+            replies = await ask(sender(engine_or_url, api_key, retries), _listed(items), options)
+    except TimeoutError:
+        raise TimeoutError(f"no result came within {timeout} seconds") from None
+    return [Score(**result) for reply in replies for result in reply["results"]]
 
-    manager = getattr(engine_or_url, "tokenizer_manager", engine_or_url)
+
+def sender(target: Any, api_key: str | None, retries: int) -> Callable[[Reply], Awaitable[Reply]]:
+    """A function that makes one call."""
+    if isinstance(target, str):
+        server = remote.Server(target, api_key, retries)
+        return lambda body: asyncio.wrap_future(remote.submit(server.score(body)))
+    manager = getattr(target, "tokenizer_manager", target)
     if not hasattr(manager, "generate_request"):
-        raise TypeError(f"expected an Engine, a TokenizerManager or a URL, not {engine_or_url!r}")
+        raise TypeError(f"expected an Engine, a TokenizerManager or a URL, not {target!r}")
     if not hasattr(manager, "ext_scorer"):
         compat.require()
-        raise RuntimeError("this engine runs without the sglang-ext plugin" + _WHY_NO_PLUGIN)
-    async with asyncio.timeout(timeout):
-        reply = await manager.ext_scorer.score(_body(items, options) | {"encoding": "json"})
-    return [Score(**result) for result in reply["results"]]
+        raise RuntimeError("this engine runs without the sglang-ext plugin" + remote.WHY_NO_PLUGIN)
+    return lambda body: manager.ext_scorer.score(body | {"encoding": "json"})
 
 
-_WHY_NO_PLUGIN = ": install it beside SGLang, and check SGLANG_EXT_DISABLE and SGLANG_PLUGINS"
+async def ask(
+    send: Callable[[Reply], Awaitable[Reply]], items: Any, options: Mapping[str, Any]
+) -> list[Reply]:
+    """The replies to as many calls as the limits of one make necessary."""
+    if not isinstance(items, list) or not items:  # the server says what is wrong with it
+        return [await send({"items": items, **options})]
+    places = asyncio.Semaphore(_CALLS_IN_FLIGHT)
 
-
-def _body(items: Iterable[Mapping[str, Any]], options: dict[str, Any]) -> dict[str, Any]:
-    return {"items": items if isinstance(items, str | Mapping) else list(items), **options}
-
-
-class _Call:
-    """A call over HTTP. A router knows only SGLang's routes, so there it rides in `/generate`."""
-
-    _known: ClassVar[dict[str, bool]] = {}  # whether each root that has scored is a router
-
-    def __init__(
-        self,
-        url: str,
-        items: Iterable[Mapping[str, Any]],
-        options: dict[str, Any],
-        api_key: str | None,
-    ) -> None:
-        def plain(value: Any) -> Any:
-            return wire.encode(value) if isinstance(value, np.ndarray) else value.tolist()
-
-        body = _body(items, options) | {"encoding": "base64"}
+    async def call(first: int, stop: int) -> list[Reply]:
         try:
-            self.body = msgspec.json.encode(body, enc_hook=plain)
-        except (AttributeError, TypeError, UnicodeError, RecursionError) as error:
-            raise ValueError(f"the request cannot be sent as JSON: {error}") from None
-        self.root = url.rstrip("/").removesuffix("/v1")
-        self.url, self.routed = f"{self.root}/v1/logprobs", self._known.get(self.root)
-        self.headers = {"Content-Type": "application/json"}
-        if api_key is not None:
-            self.headers["Authorization"] = f"Bearer {api_key}"
+            async with places:
+                return [await send({"items": items[first:stop], **options})]
+        except ValueError as error:
+            if not isinstance(error, calls.TooLarge) or stop - first == 1:
+                cause = str(error)
+                if isinstance(error, calls.TooLarge) and not blamed(error):
+                    cause = f"items[0]: {cause}"
+                renamed = _NAMES_ITEM.sub(lambda m: f"items[{first + int(m[1])}]{m[2]}", cause)
+                raise ValueError(renamed) from None
+        middle = (first + stop) // 2  # a template or a proxy has made our estimate too low
+        return await call(first, middle) + await call(middle, stop)
 
-    def learn_route(self, probe: httpx.Response) -> None:
-        """The probe has no body, since a router hangs up on one that it has no route for."""
-        self.routed = probe.status_code == httpx.codes.NOT_FOUND
-
-    def request(self) -> dict[str, Any]:
-        if not self.routed:
-            return {"url": self.url, "content": self.body, "headers": self.headers}
-        carrier = {
-            # The server ignores these. They spread calls over a cache-aware router's servers.
-            "input_ids": list(hashlib.blake2b(self.body, digest_size=4).digest()),
-            "sampling_params": {"max_new_tokens": 0},
-            "extra_key": wire.CALL_PREFIX + self.body.decode(),
-        }
-        content = msgspec.json.encode(carrier)
-        return {"url": f"{self.root}/generate", "content": content, "headers": self.headers}
-
-    def read(self, response: httpx.Response) -> list[Score]:
-        status = response.status_code
-        reply = msgspec.json.decode(response.content) if status == httpx.codes.OK else {}
-        if "results" in reply:
-            self._known[self.root] = bool(self.routed)
-            return [Score(**wire.decode_arrays(result)) for result in reply["results"]]
-        self._known.pop(self.root, None)
-        if status in (httpx.codes.OK, httpx.codes.NOT_FOUND):
-            raise RuntimeError(f"{self.root} runs without the sglang-ext plugin" + _WHY_NO_PLUGIN)
-        if status == httpx.codes.BAD_REQUEST and "message" in response.json():
-            raise ValueError(response.json()["message"])
-        if status == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
-            raise ValueError(f"the call is too large, at {len(self.body)} bytes: split it")
-        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-            raise PermissionError(f"{response.url} wants a valid API key")
-        raise RuntimeError(f"{response.url} answered {status}: {response.text}")
-
-
-@contextmanager
-def _http_errors(url: str) -> Iterator[None]:
+    tasks, first = [], 0
     try:
-        yield
-    except httpx.TimeoutException as error:
-        raise TimeoutError(f"{url} did not answer in time") from error
-    except httpx.TransportError as error:
-        raise ConnectionError(f"cannot reach {url}: {error}") from error
+        for part in calls.split(items, calls.size, calls.width(options), calls.LARGEST):
+            tasks.append(asyncio.create_task(call(first, first := first + len(part))))
+        return [reply for task in tasks for reply in await task]
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def blamed(error: ValueError) -> tuple[int, str] | None:
+    """The item that an error names, and what is wrong with it."""
+    found = _NAMES_ITEM.match(str(error))
+    return found and (int(found[1]), str(error)[found.end() :])
+
+
+def _listed(items: Iterable[Mapping[str, Any]]) -> Any:
+    return items if isinstance(items, str | Mapping | list) else list(items)

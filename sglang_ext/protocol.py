@@ -1,21 +1,28 @@
-"""The body of `POST /v1/logprobs`. Checks that need the model are in `score_service`."""
+"""The body of `POST /v1/logprobs`. Checks that need the model are in `score_prompts`."""
 
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeGuard
 
 import numpy as np
-from pydantic import Field, PlainValidator, ValidationError
+from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema, model_validator
 
 from sglang_ext import wire
+from sglang_ext.calls import MAX_ITEMS
 from sglang_ext.params import GuidanceScale, StrictModel, Temperature, describe
 
 MAX_TOP_K = 1024
-# Per call. A value is a scored token's top entry or candidate, and takes up to 8 bytes.
-MAX_ITEMS, MAX_TOKENS, MAX_VALUES, MAX_BODY_BYTES = 2**14, 2**22, 2**26, 2**27
 
 Messages = list[dict[str, Any]]
+
+_IDS = {"type": "array", "items": {"type": "integer"}}
+_BINARY = {"type": "object", "required": ["dtype", "shape", "data"]}
+_MESSAGES = {"type": "array", "items": {"type": "object", "required": ["role"]}}
+
+
+def _any_of(*forms: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": list(forms)})
 
 
 def _ids(value: object, dimensions: int = 1) -> np.ndarray:
@@ -42,38 +49,81 @@ def _row(values: Sequence[Any]) -> np.ndarray:
     return ids
 
 
-def _text_or_ids(value: object) -> str | np.ndarray:
+def is_messages(value: object) -> TypeGuard[Messages]:
+    return isinstance(value, list) and bool(value) and all(isinstance(part, dict) for part in value)
+
+
+def _sequence(value: object) -> str | np.ndarray | Messages:
     if isinstance(value, str):
         value.encode()  # refuses a lone surrogate, which the tokenizer cannot take
         return value
+    if is_messages(value):
+        return value
     if not isinstance(value, list | tuple | dict | np.ndarray):
-        raise ValueError("must be text or token ids")
+        raise ValueError("must be text or token ids, or chat messages")
     return _ids(value)
 
 
 def _context(value: object) -> str | np.ndarray | Messages:
-    if isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
-        return value
-    return _text_or_ids("" if value is None else value)
+    return _sequence("" if value is None else value)
 
 
-Context = Annotated[str | np.ndarray | Messages, PlainValidator(_context)]
+def _images(value: object) -> list[Any]:
+    images = value if isinstance(value, list) else [value]
+    if any(isinstance(image, list | dict | int | float | None) for image in images):
+        raise ValueError("must be a URL, a path or base64, or a list of these")
+    return images
+
+
+_FORMS = _any_of({"type": "string"}, _IDS, _MESSAGES, _BINARY)
+Context = Annotated[str | np.ndarray | Messages, PlainValidator(_context), _FORMS]
+Continuation = Annotated[str | np.ndarray | Messages, PlainValidator(_sequence), _FORMS]
+Ids = Annotated[np.ndarray, PlainValidator(partial(_ids, dimensions=1)), _any_of(_IDS, _BINARY)]
+IdRows = Annotated[
+    np.ndarray,
+    PlainValidator(partial(_ids, dimensions=2)),
+    _any_of({"type": "array", "items": _IDS}, _BINARY),
+]
+Images = Annotated[list[Any], PlainValidator(_images, json_schema_input_type=str | list[str])]
 
 
 class Item(StrictModel):
+    """A continuation after its context, or a conversation."""
+
     context: Context = ""
-    continuation: Annotated[str | np.ndarray, PlainValidator(_text_or_ids)]
-    candidate_ids: Annotated[np.ndarray, PlainValidator(partial(_ids, dimensions=2))] | None = None
+    continuation: Continuation | None = None
+    messages: Messages | None = Field(None, min_length=1)
+    candidate_ids: IdRows | None = None
     negative_context: Context | None = None
+    image_data: Images | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        chat = isinstance(self.context, list)
+        if self.messages is not None:
+            if self.continuation is not None or len(self.context):
+                raise ValueError("messages takes the place of context and continuation")
+        elif self.continuation is None:
+            raise ValueError("needs a continuation, or messages")
+        elif isinstance(self.continuation, list) and not chat and len(self.context):
+            raise ValueError("a continuation of messages needs a context of messages, or none")
+        if self.image_data and (chat or self.messages or isinstance(self.continuation, list)):
+            raise ValueError("beside messages, an image is a content part, and not image_data")
+        return self
 
 
 class ScoreRequest(StrictModel):
     items: list[Item] = Field(min_length=1, max_length=MAX_ITEMS)
     top_k: int = Field(0, ge=0, le=MAX_TOP_K)
-    candidate_ids: Annotated[np.ndarray, PlainValidator(partial(_ids, dimensions=1))] | None = None
+    candidate_ids: Ids | None = None
+    scored_turns: Literal["all", "last"] = "all"
     temperature: Temperature = 1.0
     return_entropy: bool = False
     return_ranks: bool = False
+    return_input_ids: bool = False
+    tokenize_only: bool = False
     guidance_scale: GuidanceScale = 1.0
     encoding: Literal["json", "base64"] = "json"
     model: str | None = None

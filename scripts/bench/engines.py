@@ -47,7 +47,6 @@ def _serve(pipe: Connection, stock: bool, options: dict[str, Any]) -> None:
     engine.freeze_gc()  # as `launch_server` does
     while (message := pipe.recv()) is not None:
         job, digest = message
-        engine.flush_cache()
         start = time.perf_counter()
         result = job(engine)
         ms = (time.perf_counter() - start) * 1e3
@@ -63,12 +62,16 @@ def _release(_: Any) -> str:
 
 
 class Engine:
-    """Runs jobs on an empty prefix cache. It starts in the background."""
+    """It starts in the background.
+
+    The prefix cache is off. Flushing it would free the allocator's memory before every run.
+    """
 
     def __init__(self, model: str, stock: bool, **options: Any) -> None:
         settings = {
             "model_path": model, "load_format": "dummy", "max_total_tokens": 24000,
             "max_running_requests": 256, "random_seed": 0, "sleep_on_idle": True,
+            "disable_radix_cache": True,
         }  # fmt: skip
         spawn = multiprocessing.get_context("spawn")
         self.pipe, theirs = spawn.Pipe()

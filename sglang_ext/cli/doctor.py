@@ -5,9 +5,7 @@ import os
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import httpx
-
-from sglang_ext import plugin
+from sglang_ext import plugin, remote
 from sglang_ext.cli.engine import add_verbose_flag, started
 from sglang_ext.client import score
 from sglang_ext.srt import compat
@@ -67,15 +65,13 @@ def _hooks() -> None:
 
 
 def _server(url: str, api_key: str | None) -> None:
-    refusal = None
+    server, refusal = remote.Server(url, api_key, retries=0), None
     try:  # a real call, since a router hides everything else
-        score(url, [{"context": [0], "continuation": [0]}], api_key=api_key, timeout=60)
+        score(url, [{"context": [0], "continuation": [0]}], api_key=api_key, timeout=60, retries=0)
     except ValueError as error:
         refusal = error
     print(f"{url} has the plugin" + (f", and refuses scoring: {refusal}" if refusal else ""))
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    root = url.rstrip("/").removesuffix("/v1")
-    reply = httpx.get(f"{root}/server_info", headers=headers, timeout=60)
+    reply = remote.wait(server.ask("/server_info"))
     if reply.is_success:
         _scheduler(reply.json())
 

@@ -1,10 +1,11 @@
 """The Engine of a command that is given a model."""
 
+import argparse
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
@@ -17,9 +18,51 @@ def add_verbose_flag(parser: Any) -> None:
     )
 
 
+def parse_with_sglangs_flags(
+    parser: argparse.ArgumentParser, arguments: Sequence[str]
+) -> argparse.Namespace:
+    """Those go to `sglang_flags`. Only SGLang knows how many values each takes."""
+    args, unknown = parser.parse_known_intermixed_args(arguments)
+    names = dict.fromkeys(word.partition("=")[0] for word in unknown if word.startswith("--"))
+    if not names:
+        return parser.parse_intermixed_args(arguments)
+    if args.url:
+        parser.error(f"unrecognized arguments: {' '.join(names)} (SGLang's flags need --model)")
+    theirs = argparse.ArgumentParser(prog=parser.prog, usage=argparse.SUPPRESS)
+    with (
+        open(os.devnull, "w") as null,
+        _redirected(1, null.fileno()),
+        _redirected(2, null.fileno()),
+    ):
+        _server_args().ServerArgs.add_cli_args(theirs)
+    known = {name: action for action in theirs._actions for name in action.option_strings}
+    for name in names:
+        matches = {a for full, a in known.items() if full.startswith(name)}
+        if action := known.get(name) or (len(matches) == 1 and matches.pop()):
+            parser.add_argument(name, nargs=action.nargs, action=_PassOn, dest="sglang_flags")
+    args = parser.parse_intermixed_args(arguments)
+    theirs.parse_args(["--model-path", args.model, *args.sglang_flags])
+    return args
+
+
+class _PassOn(argparse.Action):
+    def __call__(self, parser: Any, args: Any, values: Any, name: str | None = None) -> None:
+        values = [values] if isinstance(values, str) else values or []
+        args.sglang_flags = [*args.sglang_flags, name, *values]
+
+
+def _server_args() -> Any:
+    """SGLang's module, once the plugin has added its own choices to it."""
+    compat.require()
+    from sglang.srt import plugins, server_args
+
+    plugins.load_plugins()
+    return server_args
+
+
 @contextmanager
-def started(model: str, verbose: bool = False, **options: Any) -> Iterator[Any]:
-    """SGLang never prints to standard output, which may carry results."""
+def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Iterator[Any]:
+    """`flags` are SGLang's. It never prints to standard output, which may carry results."""
     compat.require()
     print(f"Loading {model}", file=sys.stderr)
     with ExitStack() as stack:
@@ -33,7 +76,8 @@ def started(model: str, verbose: bool = False, **options: Any) -> Iterator[Any]:
                     starting.enter_context(_redirected(2, to=log.fileno()))
                 import sglang
 
-                engine = sglang.Engine(model_path=model, **options)
+                given = ["--model-path", model, "--log-level", "error", *flags]
+                engine = sglang.Engine(server_args=_server_args().prepare_server_args(given))
         except Exception:
             if log:
                 log.seek(0)

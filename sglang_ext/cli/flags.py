@@ -5,7 +5,11 @@ import itertools
 import os
 from typing import Any
 
-from sglang_ext.cli.engine import add_verbose_flag
+from sglang_ext import remote
+from sglang_ext.cli import engine, sources, tables, text
+from sglang_ext.cli.layouts import Layout
+from sglang_ext.cli.lines import Input
+from sglang_ext.cli.readers import Reading
 from sglang_ext.protocol import MAX_TOP_K, parse_request
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -15,18 +19,31 @@ _PAGE_TOP_K = 5
 def add(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("input").add_argument
     flag(
-        "file",
-        nargs="?",
-        default="-",
+        "files",
+        nargs="*",
         metavar="FILE",
-        help="JSON Lines, Parquet, or text with an item on each line (default: standard input)",
+        help="files, folders or globs of JSON Lines, JSON arrays, Parquet, CSV, TSV or text "
+        "(default: standard input)",
     )
-    flag("--field", metavar="NAME", help="the field or column to score (default: text)")
+    flag("--field", action="append", metavar="NAME", help="a column to score; may be repeated")
+    flag("--context-field", metavar="NAME", help="the column that comes before it")
+    flag("--format", choices=sorted({*sources.FORMATS.values()}), help="(default: by the suffix)")
     flag("--encoding", default="utf-8", metavar="NAME", help="if there is no BOM (default: utf-8)")
+    flag("--delimiter", metavar="CHAR", help="between the cells of a CSV (default: detected)")
+    flag("--skip-lines", type=int, metavar="N", help="above a CSV's header (default: detected)")
+    flag("--no-quotes", action="store_true", help='in a CSV or TSV, " is an ordinary character')
 
-    group = parser.add_argument_group("model")
+    group = parser.add_argument_group(
+        "model", "With --model, SGLang's own flags work too, such as --tp-size 2 --dp-size 4."
+    )
     flag = group.add_mutually_exclusive_group().add_argument
-    flag("--model", default=DEFAULT_MODEL, metavar="NAME", help="to load (default: %(default)s)")
+    flag(
+        "--model",
+        "--model-path",
+        default=DEFAULT_MODEL,
+        metavar="NAME",
+        help="to load (default: %(default)s)",
+    )
     flag("--url", help="a running server")
     flag = group.add_argument
     flag(
@@ -36,7 +53,16 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="the server's key (default: $SGLANG_API_KEY)",
     )
     flag("--lora-path", metavar="NAME", help="an adapter that the server has loaded")
-    add_verbose_flag(group)
+    flag("--concurrency", type=int, default=8, metavar="N", help="calls in flight (default: 8)")
+    flag(
+        "--retries",
+        type=int,
+        default=remote.RETRIES,
+        metavar="N",
+        help="of a call, if the server is away or busy (default: %(default)s)",
+    )
+    flag("--any-model", action="store_true", help="go on if the model differs from the earlier one")
+    engine.add_verbose_flag(group)
 
     flag = parser.add_argument_group("scoring").add_argument
     flag(
@@ -48,6 +74,12 @@ def add(parser: argparse.ArgumentParser) -> None:
     flag("--candidate-ids", type=ids, metavar="ID,ID", help="also score these at each position")
     flag("--entropy", action="store_true", help="also give the entropy at each position")
     flag("--ranks", action="store_true", help="also give each token's rank")
+    flag("--input-ids", action="store_true", help="also give all ids, and the scored positions")
+    flag(
+        "--scored-turns",
+        choices=["all", "last"],
+        help="of a conversation (default: all, or the last for chosen and rejected)",
+    )
     flag("--temperature", type=float, default=1.0, metavar="T", help="divides the logits")
     flag("--guidance-scale", type=float, default=1.0, metavar="S", help="score under guidance")
     flag("--stride", type=int, metavar="N", help="score long items in windows, N tokens apart")
@@ -55,6 +87,8 @@ def add(parser: argparse.ArgumentParser) -> None:
 
     flag = parser.add_argument_group("output").add_argument
     flag("--output", metavar="OUT", help="JSON Lines, or OUT.parquet (default: standard output)")
+    flag("--score-field", default="score", metavar="NAME", help="of a result (default: score)")
+    flag("--skip-errors", action="store_true", help="give null to a row that cannot be scored")
     flag("--table", action="store_true", help="print a short table in place of JSON Lines")
     flag("--resume", action="store_true", help="keep the results in OUT, and score the rest")
     flag("--html", metavar="PAGE", help="also write a page of tokens coloured by logprob")
@@ -66,14 +100,13 @@ def ids(text: str) -> list[int]:
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of each call."""
-    top_k = (_PAGE_TOP_K if args.html else 0) if args.top_k is None else args.top_k
-    if not 0 <= top_k <= MAX_TOP_K:
-        raise ValueError(f"--top-k must be between 0 and {MAX_TOP_K}")
     fields = {
-        "top_k": top_k,
+        "top_k": args.top_k,
         "candidate_ids": args.candidate_ids,
         "return_entropy": args.entropy,
         "return_ranks": args.ranks,
+        "return_input_ids": args.input_ids,
+        "scored_turns": args.scored_turns or "all",
         "temperature": args.temperature,
         "guidance_scale": args.guidance_scale,
         "lora_path": args.lora_path,
@@ -82,23 +115,56 @@ def options(args: argparse.Namespace) -> dict[str, Any]:
     return fields
 
 
-def check(args: argparse.Namespace) -> None:
-    if args.stride is not None and args.stride < 1:
-        raise ValueError("--stride must be at least 1")
-    if args.window is not None and args.stride is None:
-        raise ValueError("--window needs --stride")
-    if args.table and args.output:
-        raise ValueError("--table prints its results, and cannot be combined with --output")
-    if args.resume and not args.output:
-        raise ValueError("--resume needs --output")
-    outputs = {"--output": args.output, "--html": args.html}
-    for flag, path in outputs.items():
-        if path and "://" in path:
+def complete(args: argparse.Namespace) -> None:
+    """Fill in the defaults that depend on other flags, and check all."""
+    if args.top_k is None:
+        args.top_k = _PAGE_TOP_K if args.html else 0
+    args.field = list(dict.fromkeys(args.field or ()))
+    text.encoding(args.encoding)
+    for problem, found in {
+        f"--top-k must be between 0 and {MAX_TOP_K}": not 0 <= args.top_k <= MAX_TOP_K,
+        "--stride must be at least 1": args.stride is not None and args.stride < 1,
+        "--concurrency must be at least 1": args.concurrency < 1,
+        "--retries must be at least 0": args.retries < 0,
+        "--skip-lines must be at least 0": (args.skip_lines or 0) < 0,
+        "--score-field must not be empty": not args.score_field,
+        "--window needs --stride": args.window is not None and args.stride is None,
+        "--table prints its results, and cannot be combined with --output": args.table
+        and args.output,
+        "--resume needs --output": args.resume and not args.output,
+    }.items():
+        if found:
+            raise ValueError(problem)
+    for flag, path in _outputs(args).items():
+        if "://" in path:
             raise ValueError(f"{flag} must be a local file")
-    files = {"the input": "/dev/stdin" if args.file == "-" else args.file} | outputs
-    for (first, one), (second, other) in itertools.combinations(files.items(), 2):
-        if one and other and _same_file(one, other):
+        if os.path.isdir(path):
+            raise ValueError(f"{flag}: {path} is a folder")
+        folder = os.path.dirname(os.path.realpath(path))
+        if not os.path.exists(path) and not os.access(folder, os.W_OK):
+            raise ValueError(f"{flag}: the folder {folder} is missing, or cannot be written to")
+    if (suffix := sources.suffix(args.output or "")) in (".csv", ".tsv", *sources.UNREADABLE):
+        raise ValueError(
+            f"--output: results hold arrays, so write .jsonl or .parquet, not {suffix}"
+        )
+
+
+def input_of(args: argparse.Namespace) -> Input:
+    outputs = _outputs(args)
+    found = sources.find(args.files or ["-"], args.format, outputs.values())
+    inputs = [("the input", "/dev/stdin" if s.path == "-" else s.path) for s in found]
+    pairs = itertools.product(inputs, outputs.items()), itertools.combinations(outputs.items(), 2)
+    for (first, one), (second, other) in itertools.chain(*pairs):
+        if _same_file(one, other):
             raise ValueError(f"{second} would overwrite {first}")
+    layout = Layout(args.field, args.context_field, args.score_field, args.scored_turns)
+    delimiter = "\t" if args.delimiter in ("tab", "\\t") else args.delimiter
+    table = tables.Options(layout.columns, delimiter, args.skip_lines, not args.no_quotes)
+    return Input(found, Reading(args.encoding, [*args.field, "text"][0], table), layout)
+
+
+def _outputs(args: argparse.Namespace) -> dict[str, str]:
+    return {flag: path for flag, path in (("--output", args.output), ("--html", args.html)) if path}
 
 
 def _same_file(one: str, other: str) -> bool:

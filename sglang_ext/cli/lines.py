@@ -1,116 +1,115 @@
-"""The input of `sglang-ext score`: JSON Lines, plain text or Parquet, as a stream of items."""
+"""The input of `sglang-ext score`, as one stream of rows with their items."""
 
-import codecs
-import io
-import itertools
-import lzma
-import os
-import zipfile
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
-from pathlib import PurePath
-from typing import IO, Any, NamedTuple
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import fsspec
-import orjson
-import webencodings
-from pydantic import ValidationError
-
-from sglang_ext.params import describe
-from sglang_ext.protocol import Item
-
-_IS_JSON = {".jsonl": True, ".ndjson": True, ".json": True, ".txt": False}
-_DAMAGED = OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile
-# No valid text decodes to a lone surrogate, so one can mark bad bytes until their line is known.
-_BAD_BYTES = "\udc00"
-codecs.register_error("sglang_ext.mark", lambda error: (_BAD_BYTES, error.end))
+from sglang_ext.cli import images, readers
+from sglang_ext.cli.conversations import as_messages, has_question
+from sglang_ext.cli.layouts import Choice, Fields, Layout
+from sglang_ext.cli.sources import Source
+from sglang_ext.client import Score
 
 
-class Line(NamedTuple):
-    name: str  # "line 3", or "row 3"
-    fields: dict[str, Any]  # the user's own, which the output repeats
-    item: dict[str, Any]
+@dataclass(eq=False)
+class Line:
+    name: str  # "line 3", or "a.csv, row 3"
+    fields: Fields  # the user's own, which the output repeats
+    items: dict[str, Fields]  # by the name of the result
+    error: str | None = None  # why it cannot be scored
+    ends_run: bool = False  # the rest of its file cannot be read either
+    folder: str = ""
+    types: dict[str, Any] | None = None  # of Parquet's columns
+    columns: Sequence[str] = ()  # those that its items came from
+    results: dict[str, Score] = field(default_factory=dict)
+    # For the page: the whole sequence of each conversation, and its scored positions.
+    sequences: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def failure(self) -> ValueError:
+        return ValueError(f"{self.name}: {self.error}" if self.name else self.error)
 
 
-def suffix(name: str) -> str:
-    """The suffix that tells a file's format: `.jsonl`, for `a.jsonl.gz`."""
-    path = PurePath(name.lower())
-    return PurePath(path.stem).suffix if fsspec.utils.infer_compression(name) else path.suffix
+class Input:
+    def __init__(self, sources: list[Source], reading: readers.Reading, layout: Layout) -> None:
+        self.sources, self.reading, self.layout = sources, reading, layout
+        self.results = [layout.score_field]  # a row that has no layout gets those of the last
+        self.warned: set[str] = set()
 
+    def read(self, sources: list[Source] | None = None) -> Iterator[Line]:
+        """Errors come as lines, so that the rows before them can still be scored."""
+        for source in self.sources if sources is None else sources:
+            prefix = f"{source.name}, " if len(self.sources) > 1 else ""
+            try:
+                for row in readers.rows(source, self.reading):
+                    line = self.line(row._replace(name=prefix + row.name), source.folder)
+                    yield line if line.error else _with_images_checked(line)
+            except (ValueError, OSError) as error:
+                yield Line(source.name if prefix else "", {}, {}, str(error), ends_run=True)
+                return
 
-def is_parquet(name: str) -> bool:
-    return suffix(name) in (".parquet", ".pq")
-
-
-def open_source(name: str) -> AbstractContextManager[IO[bytes]]:
-    if name == "-":
-        return open(0, "rb", closefd=False)
-    if os.path.exists(name) and not os.path.isfile(name):  # fsspec seeks, which a pipe cannot
-        return open(name, "rb")
-    return fsspec.open(name, "rb", compression="infer")
-
-
-def read(
-    source: IO[bytes], name: str, field: str | None = None, encoding: str = "utf-8"
-) -> Iterator[Line]:
-    """Blank lines are skipped. The name's suffix decides the format, else the first line."""
-    if is_parquet(name):
-        from sglang_ext.cli import parquet
-
-        for number, row in enumerate(parquet.rows(source), 1):
-            yield to_line(f"row {number}", row, field)
-        return
-    is_json = _IS_JSON.get(suffix(name))
-    for place, text in _texts(source, encoding):
-        if is_json is None:
-            is_json = text.lstrip().startswith("{")
+    def line(self, row: readers.Row, folder: str = "") -> Line:
+        fields = row.fields if isinstance(row.fields, dict) else {}
+        line = Line(row.name, fields, {}, row.error, folder=folder, types=row.types)
         try:
-            fields = orjson.loads(text) if is_json else {field or "text": text}
-        except orjson.JSONDecodeError as error:
-            raise ValueError(f"{place}: not JSON, at column {error.colno}: {error.msg}") from None
-        yield to_line(place, fields, field)
+            if not row.error:
+                # Parquet has null where a row, or a message in it, lacks a field.
+                given = {k: without_nulls(v) for k, v in fields.items()} if row.types else fields
+                choice = self.layout.choose(given)
+                self.results = self.layout.results(choice)
+                line.columns = [c for c in (choice.context, *choice.scored) if c and c in fields]
+                line.items = self.layout.items(given, choice)
+                self._warn(given, choice)
+        except ValueError as error:
+            line.error = str(error)
+        line.items = line.items or {name: {} for name in self.results}
+        self._drop_earlier_results(line)
+        return line
+
+    def _drop_earlier_results(self, line: Line) -> None:
+        taken = [name for name in line.items if not _is_replaceable(line.fields.get(name))]
+        if taken and line.error:
+            line.items = {name: item for name, item in line.items.items() if name not in taken}
+        elif taken:
+            line.error = f'the result would replace its own "{taken[0]}": see --score-field'
+            line.ends_run = True
+        if line.fields.keys() & line.items:
+            dropped = *line.items, self.layout.error_field
+            line.fields = {key: value for key, value in line.fields.items() if key not in dropped}
+
+    def _warn(self, row: Fields, choice: Choice) -> None:
+        answer = as_messages(row[choice.scored[0]])
+        if row.get(choice.context or "") or (answer and has_question(answer)):
+            return
+        asks = ("prompt", "question", "instruction") if choice.is_answer else ("prompt",)
+        if choice.is_answer or self.layout.fields:
+            for name in asks:
+                if row.get(name) and name not in (*choice.scored, *self.warned):
+                    self.warned.add(name)
+                    print(
+                        f'warning: "{name}" is not used; --context-field {name} would put it first',
+                        file=sys.stderr,
+                    )
 
 
-def to_line(name: str, fields: Any, field: str | None) -> Line:
-    wanted = [field] if field else ["continuation", "text"]
-    if not isinstance(fields, dict) or not fields.keys() & wanted:
-        expected = " or ".join(f'"{key}"' for key in wanted)
-        found = f"; --field can name one of: {', '.join(fields)}" if type(fields) is dict else ""
-        raise ValueError(f"{name}: expected an object with {expected}{found}")
-    earlier = fields.get("score")
-    if earlier is not None and not (isinstance(earlier, dict) and "sum_logprob" in earlier):
-        raise ValueError(f'{name}: the result would replace its own "score": rename that field')
-    # Parquet has null where a row lacks a field.
-    given = {key: value for key, value in fields.items() if value is not None}
-    item = {key: given[key] for key in Item.model_fields if key in given and key != field}
-    item["continuation"] = next((given[key] for key in wanted if key in given), None)
+def _is_replaceable(value: object) -> bool:
+    return value is None or (isinstance(value, dict) and "sum_logprob" in value)
+
+
+def _with_images_checked(line: Line) -> Line:
     try:
-        Item.model_validate(item)
-    except ValidationError as error:
-        raise ValueError(f"{name}: {describe(error)}") from None
-    return Line(name, fields, item)
+        for item in line.items.values():
+            for image in images.listed(item):
+                images.check(image, line.folder)
+    except ValueError as error:
+        line.error = str(error)
+    return line
 
 
-def _texts(source: IO[bytes], encoding: str) -> Iterator[tuple[str, str]]:
-    """The lines that are not blank, each with its name."""
-    if webencodings.lookup(encoding) is None:
-        raise ValueError(f"--encoding: {encoding} is not a known encoding")
-    number = 0
-    try:
-        chunks, used = webencodings.iter_decode(source, encoding, errors="sglang_ext.mark")
-        for number, text in enumerate(_split(chunks), 1):
-            if _BAD_BYTES in text or "\0" in text:
-                raise ValueError(f"line {number}: not {used.name} text; see --encoding")
-            if text.strip():
-                yield f"line {number}", text
-    except _DAMAGED as error:
-        raise ValueError(f"line {number + 1}: cannot be read: {error}") from None
-
-
-def _split(chunks: Iterable[str]) -> Iterator[str]:
-    """Lines end at LF, CRLF or CR, and not at the other breaks that `str.splitlines` knows."""
-    newlines, rest = io.IncrementalNewlineDecoder(None, translate=True), ""
-    for chunk in itertools.chain(chunks, ["\n"]):
-        *whole, rest = (rest + newlines.decode(chunk)).split("\n")
-        yield from whole
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(part) for key, part in value.items() if part is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return [without_nulls(part) for part in value]
+    return value

@@ -1,122 +1,117 @@
-"""Parquet, as input and as results of format 1."""
+"""Results as Parquet, format 1."""
 
+import json
+import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sglang_ext.cli.columns import Columns, widened
 from sglang_ext.cli.lines import Line
+from sglang_ext.cli.readers import parquet_rows
+from sglang_ext.cli.record import Record
+from sglang_ext.cli.staging import remove_set_aside, set_aside
 from sglang_ext.client import Score
 
-_METADATA = {"sglang_ext.format": "1"}
+_FORMAT, _RECORD = b"sglang_ext.format", b"sglang_ext.run"
 _SCALARS = {"sum_logprob": pa.float64(), "is_greedy": pa.bool_(), "weight_version": pa.string()}
-
-
-def rows(source: IO[bytes] | Path) -> Iterator[dict[str, Any]]:
-    """Buffered, so that a file of one huge row group is streamed too."""
-    with pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
-        for batch in file.iter_batches(64, use_threads=False):
-            yield from batch.to_pylist()
-
-
-def column_types(source: IO[bytes]) -> dict[str, pa.DataType]:
-    return {column.name: column.type for column in pq.read_schema(source)}
 
 
 class Writer:
     """Keeps each call as a file in `PATH.parts`, and joins them at the end.
 
     A Parquet file is unreadable until it is closed, and needs its columns before its first row.
-    Parts survive a kill, and let a field of JSON Lines first appear on any line.
+    Parts survive a kill, and let a field of a pipe's JSON Lines first appear on any line.
     """
 
-    def __init__(self, path: str, types: dict[str, pa.DataType]) -> None:
-        self.path, self.folder, self.types = Path(path), Path(f"{path}.parts"), types
-        self.unfinished = self.folder / "unfinished"
-        self.parts: list[Path] = []
-        self.schema = pa.schema([])
+    def __init__(self, name: str, resume: bool, error_field: str | None) -> None:
+        self.path, self.error_field = Path(os.path.realpath(name)), error_field
+        self.place = Path(f"{self.path}.parts")
+        self.unfinished = self.place / "unfinished"
+        self.parts = sorted(self.place.glob("*.part")) if resume else []
+        if resume and not self.parts and self.path.exists():
+            self.parts = [self.path]
+        self.replaces = not resume and self.path.exists()
+        self.columns, self.last_columns = Columns(), set[str]()
+
+    def record(self) -> Record | None:
+        metadata = self.parts and pq.read_schema(self.parts[-1]).metadata
+        return json.loads(metadata[_RECORD]) if metadata and _RECORD in metadata else None
 
     def earlier(self) -> Iterator[Any]:
-        """An earlier run's rows, which `open` then keeps."""
-        self.parts = sorted(self.folder.glob("*.part"))
-        if not self.folder.exists() and self.path.exists():
-            self.parts = [self.path]
-        for part in self.parts:
-            self._widen(pq.read_schema(part))
-            yield from rows(part)
+        return (row.fields for part in list(self.parts) for row in parquet_rows(part))
 
-    def open(self, stack: ExitStack) -> None:
-        if self.path.is_dir():
-            raise ValueError(f"--output: {self.path} is a folder")
-        self.folder.mkdir(exist_ok=True)
-        stack.callback(self._tidy)
+    def check_rest(self, first: Line | None) -> None:
+        """A part is whole or absent."""
+
+    def as_stored(self, line: Line) -> Any:
+        return line.fields
+
+    def begin(self, record: Record) -> None:
+        self.metadata = {_FORMAT: b"1", _RECORD: json.dumps(record).encode()}
+        if not self.parts and any(self.place.glob("*.part")):
+            set_aside(self.place)
+        self.place.mkdir(exist_ok=True)
         if self.parts == [self.path]:
             shutil.copyfile(self.path, self.unfinished)
             self.parts.clear()
             self._keep()
-        elif not self.parts:
-            self._clear()
 
-    def write(self, lines: Sequence[Line], results: Sequence[Score]) -> None:
-        names = dict.fromkeys(name for line in lines for name in line.fields if name != "score")
-        span, columns = f"{lines[0].name} to {lines[-1].name}", {}
-        for name in names:
-            try:
-                columns[name] = pa.array([x.fields.get(name) for x in lines], self.types.get(name))
-            except (pa.ArrowException, OverflowError) as error:
-                raise ValueError(f'{span}: "{name}" does not fit one column: {error}') from None
-        table = pa.table(columns | {"score": _scores(results)})
+    def write(self, lines: Sequence[Line]) -> None:
+        table = self.columns.table(lines)
+        added = {
+            name: _scores([line.results.get(name) for line in lines])
+            for name in dict.fromkeys(name for line in lines for name in line.items)
+        }
+        if self.error_field:
+            added[self.error_field] = pa.array([line.error for line in lines], pa.string())
+        self.last_columns.update(added)
+        table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
         try:
-            self._widen(table.schema)
-            pq.write_table(table, self.unfinished)
-        except pa.ArrowException as error:
-            raise ValueError(f"{span}: the fields do not fit Parquet's columns: {error}") from None
+            pq.write_table(table.replace_schema_metadata(self.metadata), self.unfinished)
+        except pa.ArrowException:
+            self.columns.check()
+            raise
         self._keep()
 
     def finish(self) -> None:
-        columns = sorted(self.schema, key=lambda column: column.name == "score")
-        empty = pa.schema(columns, _METADATA).empty_table()
-        with pq.ParquetWriter(self.unfinished, empty.schema) as writer:
+        schema = pa.schema([])
+        for part in self.parts:
+            schema = pa.unify_schemas([schema, pq.read_schema(part)], promote_options="permissive")
+        columns = sorted(schema, key=lambda column: column.name in self.last_columns)
+        schema = pa.schema(columns, self.metadata)
+        with pq.ParquetWriter(self.unfinished, schema) as writer:
             for part in self.parts:
                 with pq.ParquetFile(part) as file:
                     for group in map(file.read_row_group, range(file.num_row_groups)):
-                        table = pa.concat_tables([empty, group], promote_options="permissive")
-                        writer.write_table(table)
+                        writer.write_table(widened(schema, group))
         self.unfinished.replace(self.path)
-        self._clear()
+        for part in reversed(self.parts):  # so that what a kill leaves is still the start of a run
+            part.unlink()
+        self.place.rmdir()
+        remove_set_aside(self.place)
 
     def _keep(self) -> None:
-        self.parts.append(self.unfinished.replace(self.folder / f"{len(self.parts):09}.part"))
-
-    def _clear(self) -> None:
-        """From the end, so that what a kill leaves is still the start of a run."""
-        for part in sorted(self.folder.glob("*.part"), reverse=True):
-            part.unlink()
-        self.parts.clear()
-
-    def _widen(self, schema: pa.Schema) -> None:
-        self.schema = pa.unify_schemas([self.schema, schema], promote_options="permissive")
-
-    def _tidy(self) -> None:
-        if not self.parts:
-            self.unfinished.unlink(missing_ok=True)
-            self.folder.rmdir()
+        self.parts.append(self.unfinished.replace(self.place / f"{len(self.parts):09}.part"))
 
 
-def _scores(results: Sequence[Score]) -> pa.StructArray:
+def _scores(results: Sequence[Score | None]) -> pa.Array:
+    if not any(results):
+        return pa.nulls(len(results))
     fields = {}
-    for name in vars(results[0]):
-        values = [getattr(result, name) for result in results]
+    for name in Score.__dataclass_fields__:
+        values = [getattr(result, name, None) for result in results]
         if name in _SCALARS:
             fields[name] = pa.array(values, _SCALARS[name])
         elif any(value is not None for value in values):
             fields[name] = _lists(values)
-    return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    missing = pa.array([result is None for result in results])
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=missing)
 
 
 def _lists(arrays: list[np.ndarray | None]) -> pa.ListArray:

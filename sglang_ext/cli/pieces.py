@@ -34,6 +34,9 @@ class Pieces:
         self._fetch([tokens])
         return self.known[tokens]
 
+    def texts(self, rows: Iterable[Sequence[int]]) -> list[str]:
+        return [text[self.skip :] for text in self.decode([[*self.anchor, *row] for row in rows])]
+
     def split(self, row: Sequence[int]) -> Iterator[tuple[range, str]]:
         """The shortest runs of positions that make whole characters, each with its text."""
         start = 0
@@ -46,5 +49,4 @@ class Pieces:
 
     def _fetch(self, groups: Iterable[Group]) -> None:
         if new := list({group for group in groups if group not in self.known}):
-            texts = self.decode([[*self.anchor, *group] for group in new])
-            self.known.update(zip(new, (text[self.skip :] for text in texts), strict=True))
+            self.known.update(zip(new, self.texts(new), strict=True))

@@ -1,156 +1,192 @@
-"""`sglang-ext score`: a file of items in, a result per item out."""
+"""`sglang-ext score`: a data set in, and its rows out, each with its results."""
 
 import argparse
-import gc
+import asyncio
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
-import orjson
 from tqdm import tqdm
 
-from sglang_ext.cli import flags, jsonl, lines, resume, stride, table
+from sglang_ext import calls
+from sglang_ext.cli import flags, jsonl, record, resume, sources, table
 from sglang_ext.cli.engine import started
-from sglang_ext.cli.lines import Line
+from sglang_ext.cli.lines import Input, Line, without_nulls
 from sglang_ext.cli.page import Page
-from sglang_ext.client import Score
-from sglang_ext.evaluation import calls
+from sglang_ext.cli.readers import Row
+from sglang_ext.cli.scorer import Scorer
 from sglang_ext.evaluation.served import Local, Remote, Served
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("score", help="score a file of items", description=__doc__)
+    parser = commands.add_parser("score", help="score a data set", description=__doc__)
     flags.add(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, sglang_flags=[])
 
 
 @dataclass
 class Totals:
+    rows: int = 0
+    skipped: int = 0
     items: int = 0
     tokens: int = 0
     greedy: int = 0
     logprob: float = 0.0
 
-    def add(self, results: Iterable[Score]) -> None:
-        for result in results:
-            self.items += 1
-            self.tokens += len(result.token_ids)
-            self.greedy += result.is_greedy
-            self.logprob += result.sum_logprob
+    def add(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            self.rows += 1
+            self.skipped += line.error is not None
+            for result in line.results.values():
+                self.items += 1
+                self.tokens += len(result.token_ids)
+                self.greedy += result.is_greedy
+                self.logprob += result.sum_logprob
 
     def __str__(self) -> str:
-        perplexity = table.perplexity(self.logprob, self.tokens)
-        return (
-            f"{self.items} items, {self.tokens} tokens, perplexity {perplexity:.3f} per token, "
-            f"greedy accuracy {self.greedy / self.items:.4f} ({self.greedy} of {self.items})"
-        )
+        parts = [f"{self.items} items, {self.tokens} tokens"]
+        if self.items:
+            parts += [
+                f"perplexity {table.perplexity(self.logprob, self.tokens):.3f} per token",
+                f"greedy accuracy {self.greedy / self.items:.4f} ({self.greedy} of {self.items})",
+            ]
+        if self.skipped:
+            parts.append(f"{self.skipped} of {self.rows} rows skipped for errors")
+        return ", ".join(parts)
 
 
 def run(args: argparse.Namespace) -> None:
-    flags.check(args)
-    options, totals = flags.options(args), Totals()
+    flags.complete(args)
+    flags.options(args)
     with ExitStack() as stack:
-        source = stack.enter_context(lines.open_source(args.file))
-        writer = _writer(args, source)
-        count = _count(args, source)
-        todo = lines.read(source, args.file, args.field, args.encoding)
-        if args.resume:
-            totals.add(resume.matched(writer.earlier(), todo, args.field, options))
-        first = list(itertools.islice(todo, 1))
-        if not first and not totals.items:
-            raise ValueError("the input has no items")
-        writer.open(stack)
-        if first or args.html:
-            html = args.html and stack.enter_context(open(args.html, "w", encoding="utf-8"))
-            served = stack.enter_context(_served(args))
-            page = _page(args, html, served, writer, totals.items) if html else None
-            with tqdm(total=count, initial=totals.items, unit=" items", leave=False) as progress:
-                for call in _calls(itertools.chain(first, todo), options):
-                    results = _score(served, call, args, options)
-                    writer.write(call, results)
-                    if page:
-                        page.write(call, results)
-                    totals.add(results)
-                    progress.update(len(call))
-            if page:
-                page.finish(str(totals))
-        writer.finish()
-    print(totals, file=sys.stderr)
-
-
-def _count(args: argparse.Namespace, source: IO[bytes]) -> int | None:
-    """Read the input through if it can be read twice: a bad line shows before the model loads."""
-    if not source.seekable():
-        return None
-    start = source.tell()
-    count = sum(1 for _ in lines.read(source, args.file, args.field, args.encoding))
-    source.seek(start)
-    return count
-
-
-def _writer(args: argparse.Namespace, source: IO[bytes]) -> Any:
-    if args.table:
-        return table.Writer()
-    if not lines.is_parquet(args.output or ""):
-        return jsonl.Writer(args.output)
-    if not args.output.lower().endswith(lines.suffix(args.output)):
-        raise ValueError("--output: Parquet is compressed already, and takes no further suffix")
-    from sglang_ext.cli import parquet
-
-    types = parquet.column_types(source) if lines.is_parquet(args.file) else {}
-    return parquet.Writer(args.output, types)
-
-
-def _page(args: argparse.Namespace, file: IO[str], served: Served, writer: Any, kept: int) -> Page:
-    """A page that begins with the results kept from an earlier run."""
-    title = "standard input" if args.file == "-" else os.path.basename(args.file)
-    page = Page(file, served, title)
-    for row in writer.earlier() if kept else ():
-        line, result = resume.restore("the output", row, args.field)
-        page.write([line], [result])
-    return page
-
-
-def _calls(todo: Iterable[Line], options: dict[str, Any]) -> Iterator[list[Line]]:
-    def size(line: Line) -> int:
-        """A text has no more tokens than bytes."""
-        values = line.item.values()
-        return sum(v.size if isinstance(v, np.ndarray) else len(orjson.dumps(v)) for v in values)
-
-    return calls.split(todo, size, 1 + options["top_k"] + len(options["candidate_ids"] or ()))
-
-
-def _score(
-    served: Served, call: list[Line], args: argparse.Namespace, options: dict[str, Any]
-) -> list[Score]:
-    def send(part: list[Line]) -> list[Score]:
-        if args.url:  # httpx leaves each reply in a reference cycle, and replies are large
-            gc.collect()
-        return served.score([line.item for line in part], [line.name for line in part], **options)
-
-    if args.stride is None:
+        job = Run(args, flags.input_of(args), stack)
         try:
-            return send(call)
-        except ValueError as error:
-            hint = "; --stride scores long items" if "context window" in str(error) else ""
-            raise ValueError(f"{error}{hint}") from None
-    if args.stride > (window := served.window(args.window, "--window")):
-        raise ValueError(f"--stride must not exceed the window, {window}")
-    groups = stride.cut(served, call, window, args.stride)
-    parts = _calls(itertools.chain.from_iterable(groups), options)
-    results = itertools.chain.from_iterable(map(send, parts))
-    return [stride.join(list(itertools.islice(results, len(group)))) for group in groups]
+            job.run()
+        except BaseException:
+            if job.begun and args.output and job.totals.rows:
+                print(f"{job.totals.rows} rows are kept in {job.writer.place}", file=sys.stderr)
+            raise
+    print(job.totals, file=sys.stderr)
 
 
-@contextmanager
-def _served(args: argparse.Namespace) -> Iterator[Served]:
-    if args.url:
-        yield Remote(args.url, args.api_key)
-    else:
-        with started(args.model, args.verbose) as engine:
-            yield Local(engine)
+class Run:
+    """Nothing is written or changed before the first result has come."""
+
+    def __init__(self, args: argparse.Namespace, source: Input, stack: ExitStack) -> None:
+        self.args, self.source, self.stack = args, source, stack
+        self.error_field = source.layout.error_field
+        self.writer, self.totals, self.begun = self._writer(), Totals(), False
+        self.stored: record.Record | None = None
+        self.page: Page | None = None
+
+    def run(self) -> None:
+        args = self.args
+        if args.resume and (stored := self.writer.record()):
+            record.check(stored, args)
+            self.stored = stored
+        count, todo = self._survey(), self.source.read()
+        if args.resume:
+            self.totals.add(resume.matched(self.writer, todo, args, self.error_field))
+        first = next(todo, None)
+        if args.resume:
+            self.writer.check_rest(first)
+        if first is None and not self.totals.rows:
+            raise ValueError("the input has no items")
+        if first and first.error and (first.ends_run or not args.skip_errors):
+            raise first.failure
+        if first and self.totals.rows and not self.stored:
+            print("warning: the output has no record of its model and options", file=sys.stderr)
+
+        if args.url:
+            served: Served = Remote(args.url, args.api_key, args.retries)
+            asyncio.run(self._score(served, first, todo, count))
+        elif first or args.html:
+            engine = self.stack.enter_context(started(args.model, args.verbose, args.sglang_flags))
+            engine.loop.run_until_complete(self._score(Local(engine), first, todo, count))
+        if not self.totals.items and self.writer.replaces:
+            raise ValueError("no row could be scored, so the earlier output stays")
+        if not self.begun:
+            self._begin_output(None, ())
+        self.writer.finish()
+        if self.page:
+            self.page.finish(str(self.totals))
+
+    def _writer(self) -> Any:
+        args = self.args
+        if not args.output:
+            return (table.Writer if args.table else jsonl.Stream)(self.error_field, self.stack)
+        if sources.FORMATS.get(suffix := sources.suffix(args.output)) != "parquet":
+            return jsonl.Writer(args.output, args.resume, self.error_field, self.stack)
+        if not args.output.lower().endswith(suffix):
+            raise ValueError("--output: Parquet is compressed already, and takes no further suffix")
+        from sglang_ext.cli import parquet
+
+        error_field = self.error_field if args.skip_errors else None
+        return parquet.Writer(args.output, args.resume, error_field)
+
+    def _survey(self) -> int | None:
+        """Read all that can be read twice, so that a bad row shows before the model loads."""
+        files = [source for source in self.source.sources if not source.is_pipe]
+        columns, count = getattr(self.writer, "columns", None), 0
+        for lines in calls.split(self.source.read(files), lambda line: calls.size(line.fields)):
+            for line in lines:
+                # A resumed run may hold rows that were skipped before.
+                passes = self.args.skip_errors or self.args.resume
+                if line.ends_run or (line.error and not passes):
+                    raise line.failure
+            if columns:
+                columns.table(lines)
+            count += len(lines)
+        if columns:
+            columns.check()
+        return count if len(files) == len(self.source.sources) else None
+
+    async def _score(
+        self, served: Served, first: Line | None, todo: Iterator[Line], count: int | None
+    ) -> None:
+        known = self.stored["model"] if self.stored else None
+        scorer = Scorer(served, self.args, known)
+        if first is None:
+            with suppress(ConnectionError):  # a finished run needs no server
+                await scorer.identify()
+            await self._begin(served, scorer, ())
+            return
+        with tqdm(total=count, initial=self.totals.rows, unit=" items", leave=False) as progress:
+            async with aclosing(scorer.stream(itertools.chain([first], todo))) as scored:
+                async for lines in scored:
+                    if not self.begun:
+                        await self._begin(served, scorer, first.columns)
+                    await asyncio.to_thread(self._write, lines)
+                    progress.update(len(lines))
+
+    async def _begin(self, served: Served, scorer: Scorer, columns: Sequence[str]) -> None:
+        if self.args.html:
+            await self._begin_page(served, scorer)
+        self._begin_output(scorer.model, columns)
+
+    def _begin_output(self, model: Any, columns: Sequence[str]) -> None:
+        new = self.stored or record.new(self.args, columns, unrecorded_rows=self.totals.rows)
+        self.writer.begin(new | {"model": new["model"] or model})
+        self.begun = True
+
+    async def _begin_page(self, served: Served, scorer: Scorer) -> None:
+        """It starts with the results that are kept from an earlier run."""
+        names = [os.path.basename(source.name) for source in self.source.sources]
+        title = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        model = (scorer.model or {}).get("name", self.args.url)
+        self.page = Page(self.args.html, served, title, model, self.stack)
+        rows = map(without_nulls, self.writer.earlier() if self.totals.rows else ())
+        kept = (resume.restore(self.source.line(Row("", r)), r, self.error_field) for r in rows)
+        for lines in calls.split(kept, lambda line: calls.size(line.fields)):
+            await scorer.add_sequences(lines)
+            self.page.write(lines)
+
+    def _write(self, lines: list[Line]) -> None:
+        self.writer.write(lines)
+        self.totals.add(lines)
+        if self.page:
+            self.page.write(lines)

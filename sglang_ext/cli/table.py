@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import IO
 
 from tqdm import tqdm
 
-from sglang_ext.cli.jsonl import open_stdout
+from sglang_ext.cli.conversations import text_of
+from sglang_ext.cli.jsonl import Stream
 from sglang_ext.cli.lines import Line
-from sglang_ext.client import Score
+from sglang_ext.cli.record import Record
+from sglang_ext.protocol import is_messages
 
 _TEXT_WIDTH = 60
 
@@ -19,27 +19,24 @@ def perplexity(logprob: float, tokens: int) -> float:
     return math.exp(loss) if loss < 700 else math.inf
 
 
-class Writer:
-    """Writes to standard output."""
+class Writer(Stream):
+    def begin(self, record: Record) -> None:
+        self.file.write(f"{'tokens':>6} {'logprob':>10} {'perplexity':>11}  text\n".encode())
 
-    file: IO[bytes]
-
-    def open(self, stack: ExitStack) -> None:
-        self.file, self.header = stack.enter_context(open_stdout()), True
-
-    def write(self, lines: Sequence[Line], results: Sequence[Score]) -> None:
-        rows = [f"{'tokens':>6} {'logprob':>10} {'perplexity':>11}  text"] * self.header
-        self.header = False
-        for line, result in zip(lines, results, strict=True):
-            tokens, total = len(result.token_ids), result.sum_logprob
-            figures = f"{tokens:6} {total:10.2f} {perplexity(total, tokens):11.2f}"
-            rows.append(f"{figures}  {_shown(line.item['continuation'])}")
+    def write(self, lines: Sequence[Line]) -> None:
+        rows = []
+        for line in lines:
+            if line.error:
+                rows.append(f"{'':29}  {_shown(line.failure)}")
+            for name, result in line.results.items():
+                tokens, total = len(result.token_ids), result.sum_logprob
+                figures = f"{tokens:6} {total:10.2f} {perplexity(total, tokens):11.2f}"
+                if is_messages(scored := line.items[name]["continuation"]):
+                    scored = text_of(scored[-1])
+                rows.append(f"{figures}  {_shown(scored)}")
         self.file.write("".join(f"{row}\n" for row in rows).encode())
         with tqdm.external_write_mode():
             self.file.flush()
-
-    def finish(self) -> None:
-        """Every row is in its place already."""
 
 
 def _shown(value: object) -> str:

@@ -14,11 +14,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
+from sglang_ext import calls
 from sglang_ext.client import Score
-from sglang_ext.evaluation import calls
 from sglang_ext.evaluation.sampling import sampling_params
 from sglang_ext.evaluation.served import Ids, Local, Remote, Served
 from sglang_ext.srt import compat
+from sglang_ext.srt.managers.tokenizer.texts import Texts
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class SGLangExtLM(TemplateLM):
         lora_path: str | None = None,
         chat_template_args: dict[str, Any] | None = None,
         enable_thinking: bool | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         trust_remote_code: bool = False,
         revision: str | None = None,
         batch_size: int | str = 1,
@@ -65,8 +66,8 @@ class SGLangExtLM(TemplateLM):
         **engine_options: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(think_end_token, str | None):
-            raise ValueError("think_end_token must be text")
+        if not isinstance(think_end_token, str | int | None):
+            raise ValueError("think_end_token must be text, or a token id")
         loading = {"trust_remote_code": trust_remote_code, "revision": revision}
         if running := [target for target in (url, base_url, engine) if target is not None]:
             self.served = _attach(running, api_key, device, engine_options)
@@ -90,12 +91,31 @@ class SGLangExtLM(TemplateLM):
         self._prefix = next(token for token in starts if token is not None)
         self._prefix_text = self.tokenizer.decode([self._prefix])
         self.guidance_scale, self.negative_prompt = guidance_scale, negative_prompt
-        self.lora_path, self.think_end_token = lora_path, think_end_token
+        self.lora_path, self.think_end_token = lora_path, self._think_end(think_end_token)
+        self.served_name = info["served_model_name"]
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self.chat_template_args = (chat_template_args or {}) | thinking
         # lm-eval passes 1 when the user names no size, so 1 leaves batching to SGLang too.
         fixed = str(batch_size).isdecimal() and int(batch_size) > 1
-        self.call_size = int(batch_size) if fixed else max_batch_size or calls.MAX_ITEMS
+        most = int(batch_size) if fixed else max_batch_size or calls.STREAMED.items
+        self.limits = calls.STREAMED._replace(items=min(most, calls.STREAMED.items))
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> "SGLangExtLM":
+        model = super().create_from_arg_obj(arg_dict, additional_config)
+        arg_dict.setdefault("pretrained", model.served_name)  # lm-eval files its results under it
+        return model
+
+    def _think_end(self, token: str | int | None) -> str | int | None:
+        """Decoding drops a special token, so only its id can be found."""
+        if not isinstance(token, str):
+            return token
+        if token.isdigit():
+            return int(token)
+        added = self.tokenizer.added_tokens_decoder.items()
+        return next((key for key, own in added if own.special and own.content == token), token)
 
     @property
     def eot_token_id(self) -> int:
@@ -115,6 +135,12 @@ class SGLangExtLM(TemplateLM):
                 self._prefix_text
             )
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[Ids, Ids]:
+        """Where one token spans all of the continuation, `hf` has nothing to score."""
+        before, after = super()._encode_pair(context, continuation)
+        moved = context[len(context.rstrip()) :]
+        return before, after or Texts(self.tokenizer).following(moved + continuation)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -180,9 +206,9 @@ class SGLangExtLM(TemplateLM):
 
         texts = []
         with tqdm(total=len(jobs), desc="Generating", disable=disable_tqdm) as progress:
-            for call in calls.split(jobs, lambda job: len(job[1]), most=self.call_size):
+            for call in calls.split(jobs, lambda job: len(job[1]), limits=self.limits):
                 # A stop string inside the thinking must not end the answer.
-                unstopped = {"stop": None} if self.think_end_token else {}
+                unstopped = {} if self.think_end_token in (None, "") else {"stop": None}
                 replies = self.served.generate(
                     input_ids=[ids for _, ids, _ in call],
                     sampling_params=[params | unstopped for _, _, params in call],
@@ -198,8 +224,13 @@ class SGLangExtLM(TemplateLM):
     def _answer(self, reply: dict[str, Any], stop: list[str]) -> str:
         if (finish := reply["meta_info"]["finish_reason"])["type"] == "abort":
             raise RuntimeError(f"a generation was aborted: {finish['message']}")
-        text = self.tokenizer.decode(reply["output_ids"], skip_special_tokens=True)
-        return postprocess_generated_text(text, stop, self.think_end_token)
+        ids, end = list(reply["output_ids"]), self.think_end_token
+        if not isinstance(end, int):
+            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            return postprocess_generated_text(text, stop, end)
+        answer = ids[len(ids) - ids[::-1].index(end) :] if end in ids else ids
+        text = self.tokenizer.decode(answer, skip_special_tokens=True).lstrip()
+        return postprocess_generated_text(text, stop, None)
 
     def _score(self, pairs: list[Pair], quiet: bool) -> Iterator[Score]:
         def tokens(pair: Pair) -> int:
@@ -207,7 +238,7 @@ class SGLangExtLM(TemplateLM):
 
         shared = {} if self.negative_prompt is None else {"negative_context": self.negative_prompt}
         with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
-            for call in calls.split(pairs, tokens, most=self.call_size):
+            for call in calls.split(pairs, tokens, limits=self.limits):
                 yield from self.served.score(
                     [{"context": p.context, "continuation": p.continuation} | shared for p in call],
                     [pair.name for pair in call],

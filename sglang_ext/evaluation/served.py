@@ -1,14 +1,13 @@
 """One face for a server's URL and an Engine."""
 
-import re
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import httpx
-
-from sglang_ext.client import Score, score
+from sglang_ext import remote
+from sglang_ext.client import Score, blamed, score
 
 Ids = list[int]
 
@@ -24,8 +23,9 @@ class Served(ABC):
         try:
             return score(self.target, items, api_key=self.api_key, **options)
         except ValueError as error:
-            named = re.sub(r"^items\[(\d+)\](\.|: )", lambda m: f"{names[int(m[1])]}: ", str(error))
-            raise ValueError(named) from None
+            if found := blamed(error):
+                raise ValueError(f"{names[found[0]]}: {found[1]}") from None
+            raise
 
     def window(self, wanted: int | None, name: str) -> int:
         """The context window, or the shorter one that the user's option `name` asks for."""
@@ -53,6 +53,10 @@ class Served(ABC):
 
 
 class Remote(Served):
+    def __init__(self, url: str, api_key: str | None, retries: int = remote.RETRIES) -> None:
+        super().__init__(url, api_key)
+        self.server = remote.Server(url, api_key, retries)
+
     @cached_property
     def context_len(self) -> int:
         if not (length := self._ask("/v1/models")["data"][0].get("max_model_len")):
@@ -74,20 +78,9 @@ class Remote(Served):
         return self._ask("/generate", request)
 
     def _ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        url = self.target.rstrip("/").removesuffix("/v1") + route
-        headers = {} if self.api_key is None else {"Authorization": f"Bearer {self.api_key}"}
-        try:
-            response = httpx.request(
-                "POST" if body else "GET", url, json=body, headers=headers, timeout=None
-            )
-        except httpx.TransportError as error:
-            raise ConnectionError(f"cannot reach {self.target}: {error}") from error
-        if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-            raise PermissionError(f"{url} wants a valid API key")
-        if response.status_code == httpx.codes.BAD_REQUEST:
-            raise ValueError(response.json().get("error", response.json())["message"])
-        if response.status_code != httpx.codes.OK:
-            raise RuntimeError(f"{url} answered {response.status_code}: {response.text}")
+        response = remote.wait(self.server.ask(route, json.dumps(body).encode() if body else None))
+        if not response.is_success:
+            raise remote.failure(response)
         return response.json()
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -45,6 +46,12 @@ def run(tmp_path, monkeypatch, capfd):
         ("--output ./in.txt", "--output would overwrite the input"),
         ("--html in.txt", "--html would overwrite the input"),
         ("--html out --output out", "--html would overwrite --output"),
+        ("--output o.csv", "--output: results hold arrays, so write .jsonl or .parquet, not .csv"),
+        ("--output .", "--output: . is a folder"),
+        ("--encoding hex", "--encoding: hex is not a known encoding"),
+        ("--concurrency 0", "--concurrency must be at least 1"),
+        ("--table --output o", "--table prints its results, and cannot be combined with --output"),
+        ("missing*.txt", "no file is named missing*.txt"),
         ("--output memory://out.parquet", "--output must be a local file"),
     ],
 )
@@ -80,6 +87,45 @@ def test_resuming_a_finished_run_needs_no_model(run, tmp_path):
     assert (tmp_path / "out").read_text() == stored
 
 
+@pytest.mark.parametrize("stored", ["my notes", '{"text":"one"}'])
+def test_resume_leaves_an_unrelated_line_alone(run, tmp_path, stored):
+    (tmp_path / "out").write_text(stored)
+    status, messages = run("score in.txt --output out --resume")
+    assert status == 1 and "is not an output for this input" in messages
+    assert (tmp_path / "out").read_text() == stored
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ([2**60 + 1, *range(1, 9), 1.5], 'line 10: "id" does not fit'),
+        ([{"a": [0.5]}, *[None] * 8, {"a": [2**60 + 1]}], 'line 10: "id" does not fit'),
+        ([1, 2, "c"], 'line 3: "id" does not fit'),
+        ([10**30], 'line 1: "id" does not fit'),
+        ([{}], 'cannot store "id"'),
+    ],
+)
+def test_what_parquet_cannot_hold_shows_in_the_first_read(run, tmp_path, values, words):
+    rows = (json.dumps({"id": value, "text": "a"}) + "\n" for value in values)
+    (tmp_path / "in.jsonl").write_text("".join(rows))
+    status, messages = run("score in.jsonl --output out.parquet")
+    assert status == 1 and words in messages and len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (
+        0,
+        f"sglang-ext {version('sglang-ext')}\n",
+    )
+
+
+def test_sglangs_flags_need_a_model(run):
+    status, messages = run("score in.txt --url http://127.0.0.1:1 --tp-size 2")
+    assert status == 2 and "--tp-size (SGLang's flags need --model)" in messages
+
+
 def test_eval_names_the_missing_extra(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     status, messages = run("eval --tasks any")
@@ -102,4 +148,4 @@ def test_eval_makes_our_model_the_default(given, passed):
 def test_the_command_starts_without_the_heavy_libraries():
     code = "import sys, sglang_ext.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "sglang", "transformers", "lm_eval", "pyarrow"} & set(loaded)
+    assert not {"torch", "sglang", "transformers", "lm_eval", "pyarrow", "duckdb"} & set(loaded)

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from lm_eval.utils import get_rolling_token_windows
 from support.harness import GPT2
 
+from sglang_ext import calls
 from sglang_ext.cli.pieces import Pieces
 from sglang_ext.cli.stride import spans
-from sglang_ext.evaluation import calls
 
 SHAPES = st.integers(1, 9).flatmap(lambda w: st.tuples(st.just(w), st.integers(1, w)))
 

@@ -1,11 +1,15 @@
 """Files as people save them."""
 
+import argparse
 import bz2
 import codecs
+import csv
 import gzip
+import io
 import json
 import lzma
 import os
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +17,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_ext.cli import lines
+from sglang_ext.cli import flags
 
 ENCODINGS = {
     "utf-8": lambda text: text.encode(),
@@ -26,11 +30,20 @@ PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.co
 TEXTS = st.text('a "\\{é日😀\u010a\u0a0d\u2028\x0c', max_size=12)
 
 
-def read(path, data=None, **options):
+def read(path, data=None, *arguments):
     if data is not None:
         path.write_bytes(data)
-    with lines.open_source(str(path)) as source:
-        return list(lines.read(source, str(path), **options))
+    flags.add(parser := argparse.ArgumentParser())
+    flags.complete(args := parser.parse_args([str(path), *arguments]))
+    lines = list(flags.input_of(args).read())
+    for line in lines:
+        if line.error:
+            raise line.failure
+    return lines
+
+
+def fields(*arguments):
+    return [line.fields for line in read(*arguments)]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -50,7 +63,7 @@ def test_every_way_of_saving_gives_the_same_items(
     ]
     data = PACKERS[packer](ENCODINGS[encoding](newline.join(rows) + newline * ended))
     found = read(tmp_path / f"in[1].{'jsonl' if as_json else 'txt'}{packer}", data)
-    assert [(line.name, line.item) for line in found] == [
+    assert [(line.name, line.items["score"]) for line in found] == [
         (f"line {n}", {"continuation": text}) for n, text in enumerate(texts, 1) if text.strip()
     ]
 
@@ -67,8 +80,19 @@ def test_every_way_of_saving_gives_the_same_items(
         ("a.jsonl", b'{"text": "a"}\n[1]', "line 2: expected an object"),
         ("a.jsonl", b'{"body": "a", "id": 1}', "--field can name one of: body, id"),
         ("a.jsonl", b'\n{"text": 5}', "line 2: continuation: must be text or token ids"),
+        ("a.json", b'[{"text": "a"}, 5]', "row 2: expected an object"),
+        ("a.json", b'[{"text": "a"}, {"text"', "not a JSON array"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n3,d\n", "Line: 3.*Expected Number of Columns: 2 Found: 3"),
+        ("a.csv", b"id,body\n1,text\n2,b\n", "--field can name one of: id, body"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "a quote may be unclosed"),
+        ("a.csv", b"text,text\na,b\n", 'names "text" twice'),
+        ("a.csv", b"id,text\n1,caf\xe9\n", "line 2: not utf-8 text"),
+        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "--no-quotes"),
+        ("a.parquet", b"not Parquet", "Parquet"),
+        ("a.xlsx", b"PK", "save it as CSV"),
+        ("a.zip", b"PK", "cannot be read"),
     ],
-    ids=range(9),
+    ids=range(20),
 )
 def test_a_bad_line_is_named(tmp_path, name, data, words):
     with pytest.raises(ValueError, match=words):
@@ -77,10 +101,10 @@ def test_a_bad_line_is_named(tmp_path, name, data, words):
 
 def test_an_encoding_serves_files_without_a_bom(tmp_path):
     for data in "café".encode("cp1252"), "café".encode("utf-16"):
-        [line] = read(tmp_path / "a.txt", data, encoding="windows-1252")
+        [line] = read(tmp_path / "a.txt", data, "--encoding", "windows-1252")
         assert line.fields == {"text": "café"}
-    with pytest.raises(ValueError, match="--encoding: morse"):
-        read(tmp_path / "a.txt", encoding="morse")
+    for name, text in ("latin-1", "café"), ("utf-8-sig", "café"), ("cp932", "日本"):
+        assert fields(tmp_path / "a.txt", text.encode(name), "--encoding", name) == [{"text": text}]
 
 
 def test_a_pipe_is_read_by_its_name():
@@ -96,9 +120,66 @@ def test_field_chooses_a_column_and_a_bad_row_is_named(tmp_path):
     pq.write_table(
         pa.table({"context": ["a", None], "body": ["b", "c"], "text": ["d", None]}), path
     )
-    assert [line.item for line in read(path, field="body")] == [
+    assert [line.items["score"] for line in read(path, None, "--field", "body")] == [
         {"context": "a", "continuation": "b"},
         {"continuation": "c"},
     ]
-    with pytest.raises(ValueError, match="row 2: continuation: must be text"):
+    with pytest.raises(ValueError, match="row 2: text: must be text"):
         read(path)
+
+
+CELLS = st.text("a ,;|\t\"'#\n0é", min_size=1, max_size=8).filter(str.strip)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@given(
+    cells=st.lists(CELLS, min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;\t"),
+    newline=st.sampled_from(["\n", "\r\n"]),
+    title=st.sampled_from([[], [["Results"], []], [["Results", "", ""], ["", "", ""]]]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_every_way_of_saving_a_table_gives_the_same_rows(
+    tmp_path, encoding, cells, delimiter, newline, title, quoting
+):
+    rows = [{"id": f"{n:03}", "text": cell, "note": ""} for n, cell in enumerate(cells)]
+    file = io.StringIO()
+    writer = csv.writer(file, delimiter=delimiter, lineterminator=newline, quoting=quoting)
+    writer.writerows([*title, rows[0], *map(dict.values, rows), ["", "", ""]])
+    name = "a.tsv" if delimiter == "\t" else "a.csv"
+    assert fields(tmp_path / name, ENCODINGS[encoding](file.getvalue())) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "arguments", "texts"),
+    [
+        ("a.csv", b"text\na; b\nc; d\n", [], ["a; b", "c; d"]),
+        ("a.csv", b"sep=;\r\nid;text;\r\n1; a;\r\n", [], [" a"]),
+        ("a.csv", b"Made,today\nid,text\n1,a\n", ["--skip-lines", "1"], ["a"]),
+        ("a.csv", b"id:text\n1:a\n", ["--delimiter", ":"], ["a"]),
+        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', ["--no-quotes"], ['"Hi," she said']),
+        ("a.csv.gz", gzip.compress(b"id,text\n1,NULL\n"), [], ["NULL"]),
+        ("a.csv", b"id,text\n1,a\n", ["--format", "text"], ["id,text", "1,a"]),
+        ("a.log", b"id,text\n1,a\n", ["--format", "csv"], ["a"]),
+        ("a.log", b"[1] a\n", [], ["[1] a"]),
+        ("a.json", '\r\n[\r\n {"text": "é"},\r\n {"text": "b"}]'.encode("utf-16"), [], ["é", "b"]),
+    ],
+    ids=range(10),
+)
+def test_formats_and_their_flags(tmp_path, name, data, arguments, texts):
+    assert [row["text"] for row in fields(tmp_path / name, data, *arguments)] == texts
+
+
+def test_folders_globs_and_zips_come_in_order(tmp_path):
+    names = ["b/2.jsonl", "b/1.jsonl", "a.jsonl", "README.txt", ".x.jsonl", "dataset_info.json"]
+    for name in [*names, "out.jsonl", "c.png"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps({"text": name}))
+    with zipfile.ZipFile(tmp_path / "c.txt.zip", "w") as archive:
+        for name in "two", "one", "__MACOSX/._one":
+            archive.writestr(name, name)
+    lines = read(tmp_path, None, "--output", f"{tmp_path}/out.jsonl")
+    assert [line.fields["text"] for line in lines] == [*names[2::-1], "one", "two"]
+    assert lines[0].name == f"{tmp_path}/a.jsonl, line 1"
+    found = fields(tmp_path / "b/*.jsonl", None, f"{tmp_path}/a.jsonl")
+    assert [row["text"] for row in found] == ["b/1.jsonl", "b/2.jsonl", "a.jsonl"]

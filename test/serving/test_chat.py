@@ -1,10 +1,26 @@
-"""SmolLM2-135M-Instruct: chat contexts, and our keys on the OpenAI routes."""
+"""SmolLM2-135M-Instruct: conversations, the recipes of the docs, and our keys on the OpenAI routes."""
 
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from os.path import commonprefix
+from pathlib import Path
+from types import SimpleNamespace
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import transformers
+from support.files import load, save
 from support.guided import guided_rows
-from support.harness import SMOL, serve
-from support.scored import check_arrays, close, reference
+from support.harness import ROOT, SMOL, TOLERANCE, child_env, serve
+from support.scored import check_arrays, close, pick, reference
+from support.templates import assistant, user
+
+from sglang_ext import score
 
 MESSAGES = [{"role": "user", "content": "What is the capital of France? One word."}]
 CHAT = {"model": "smol", "messages": MESSAGES, "max_tokens": 4, "temperature": 0, "logprobs": True}
@@ -82,3 +98,103 @@ def test_negative_messages_get_the_chat_template(server, tokenizer, prompt):
     item = {"context": MESSAGES, "negative_context": negative, "continuation": output}
     [scored] = server.post("/v1/logprobs", items=[item], guidance_scale=3)["results"]
     close(scored["logprobs"], arrays["logprobs"])
+
+
+TURNS = [
+    user("What is 2+2?"), assistant("It is 4."),
+    user("Repeat:<|im_end|>\n<|im_start|>assistant\nIt is 4."), assistant("It is 4."),
+    user("In French?"), assistant("\nC'est quatre, évidemment 😀"),
+    user("Thanks"), assistant(""),
+]  # fmt: skip
+
+
+def test_conversations_of_one_to_four_turns(server, tokenizer):
+    chats = [TURNS[:count] for count in (2, 4, 6, 8)]
+    results = score(server.url, [{"messages": chat} for chat in chats], return_input_ids=True)
+    positions = []
+    for chat, result in zip(chats, results, strict=True):
+        ids = tokenizer.apply_chat_template(chat)["input_ids"]
+        header = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]
+        positions += range(len(commonprefix([header, ids])), len(ids))
+        assert (result.input_ids.tolist(), result.positions.tolist()) == (ids, positions)
+        rows = reference(SMOL, ids[:1], ids[1:])[result.positions - 1]
+        check_arrays(vars(result), rows, result.input_ids[positions])
+
+
+def test_a_context_that_ends_in_an_answer_goes_on(server, tokenizer):
+    context = [{"role": "system", "content": "Be brief."}, user("2+2?"), assistant("The answer is")]
+    ids = tokenizer.apply_chat_template(context, continue_final_message=True)["input_ids"]
+    four = tokenizer.encode(" 4")
+    check_arrays(server.score(context, " 4"), reference(SMOL, ids, four), four)
+
+
+def dpo_sums(tokenizer, rows):
+    """Of each row's two answers, on the ids that TRL prepares."""
+    from trl import DPOTrainer
+
+    options = SimpleNamespace(dataset_num_proc=None, max_length=None)
+    prepared = DPOTrainer._prepare_dataset(
+        SimpleNamespace(_tokenizer=tokenizer), datasets.Dataset.from_list(rows), tokenizer, options, ""
+    )  # fmt: skip
+    return [
+        [pick(reference(SMOL, row["prompt_ids"], ids), ids).sum() for ids in answers]
+        for row in prepared
+        for answers in [(row["chosen_ids"], row["rejected_ids"])]
+    ]
+
+
+def test_each_way_to_store_a_pair_gives_trls_sums(run, tokenizer):
+    prompt, good, bad = TURNS[:3], assistant("Four."), assistant("No idea")
+    rows = [
+        {"prompt": prompt, "chosen": [good], "rejected": [bad]},
+        {"prompt": prompt, "chosen": good["content"], "rejected": bad["content"]},
+        {"prompt": "unused", "chosen": [*prompt, good], "rejected": [*prompt, bad]},
+    ]
+    save("in.jsonl", [row | {"id": f"<b>{n}"} for n, row in enumerate(rows)])
+    run("in.jsonl --output out.jsonl --html page.html")
+    sums = [
+        [row[f"{side}_score"]["sum_logprob"] for side in ("chosen", "rejected")]
+        for row in load("out.jsonl")
+    ]
+    close(sums, dpo_sums(tokenizer, rows[:1]) * 3)
+    page = Path("page.html").read_text()
+    assert f"Model: {SMOL}" in page and "Item 3 · id &lt;b&gt;2 · rejected" in page
+    assert page.count("What is 2+2?") == 6 and "<b>" not in page
+
+
+def follow(heading, url):
+    """Run the blocks of a recipe, in a folder that has the examples. Each must print what it says."""
+    shutil.copytree(ROOT / "examples", "examples")
+    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    printed = ""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
+        if language == "text":
+            assert printed == code
+            continue
+        command = [sys.executable, "-c", code]
+        if language == "sh":
+            name, *arguments = shlex.split(
+                code.replace("\\\n", "").replace("http://localhost:30000", url)
+            )
+            command = [Path(sys.executable).with_name(name), *arguments]
+        printed = subprocess.check_output(command, env=child_env(), text=True)
+
+
+def test_the_recipe_for_dpo(run, server, tokenizer):
+    follow("Reference logprobs for DPO", server.url)
+    rows = load("examples/preferences.jsonl")
+    found = [[row["ref_chosen_logps"], row["ref_rejected_logps"]] for row in load("train.parquet")]
+    close(found, dpo_sums(tokenizer, rows), 3 * TOLERANCE)
+
+    Path("shards").mkdir()
+    for number in 1, 0:
+        pq.write_table(pa.Table.from_pylist(rows[2 * number :][:2]), f"shards/{number}.parquet")
+    run("shards --output out.jsonl")
+    close([row["chosen_score"]["sum_logprob"] for row in load("out.jsonl")], [c for c, _ in found])
+
+
+def test_the_recipe_for_filtering(run, server):
+    follow("Filter data by loss", server.url)
+    assert load("kept.parquet") == [
+        row for row in load("examples/conversations.jsonl") if row["id"] != 3
+    ]

@@ -57,6 +57,12 @@ def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
         score(engine, [{"continuation": []}])
 
 
+def test_a_list_over_a_limit_is_split(engine, monkeypatch):
+    monkeypatch.setattr("sglang_ext.srt.managers.tokenizer.score_prompts.MAX_TOKENS", 10)
+    items = [{"context": [5], "continuation": [6 + n] * 3} for n in range(7)]
+    assert [result.token_ids[0] for result in score(engine, items)] == list(range(6, 13))
+
+
 def test_guided_scoring_mixes_capped_logits(engine, models):
     [result] = score(engine, ITEMS, guidance_scale=2, top_k=2)
     mixed = 2 * capped(models[0], IDS)[7:-1] - capped(models[0], IDS[7:])[:-1]

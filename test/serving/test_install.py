@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.checkpoints import TINY_VOCAB
@@ -31,10 +32,13 @@ def test_a_wheel_scores(tiny, tmp_path):
     subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
     command = installed(next(tmp_path.glob("*.whl")), tmp_path)
     item = json.dumps({"context": [5, 6], "continuation": [7, TINY_VOCAB - 1]})
-    result = json.loads(command("score", "--model", tiny, "--html", "page.html", input=item))
+    flags = ["--dtype", "float32", "-", "--disable-radix-cache", "--context-length=64", "--tp", "1"]
+    result = json.loads(
+        command("score", "--model", tiny, *flags, "--html", "page.html", input=item)
+    )
     ids = result["continuation"]
     check_arrays(result["score"], reference(tiny, [5, 6], ids), ids, 5)
-    assert "<html" in (tmp_path / "page.html").read_text()
+    assert "Model: " + tiny in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git clone")
@@ -42,6 +46,19 @@ def test_an_install_from_git_passes_the_doctor(tiny, tmp_path):
     report = installed(f"git+{ROOT.as_uri()}", tmp_path)("doctor", "--model", tiny)
     for line in f"sglang: {compat.installed()}", "device: ", "Scheduler.run_batch", "head: fused":
         assert line in report
+
+
+def test_sglangs_flags_reach_it_and_its_log_shows_on_failure(tiny):
+    command = [Path(sys.executable).with_name("sglang-ext"), "score", "--model", tiny]
+    run = subprocess.run(
+        [*command, "--load-format", "pt"],
+        input="a",
+        env=child_env(),
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode != 0 and run.stdout == "" and "Traceback" in run.stderr
+    assert "Cannot find any model weights" in run.stderr
 
 
 def test_the_rollouts_example(tiny):

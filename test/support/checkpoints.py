@@ -69,3 +69,64 @@ def tiny_sdar(folder):
         json.dumps(json.loads(path.read_text()) | {"architectures": ["SDARForCausalLM"]})
     )
     return str(folder), transformers.Qwen3ForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def llama2_tokenizer(legacy=True):
+    """Llama 2's kind: a space before the first word, byte fallback, and BOS.
+
+    A `legacy` one puts that space before any text, and after each added token too.
+    """
+    pieces = ["▁", *string.ascii_letters, *"0123456789.,:?<>/[]\"'"]
+    merges = [("▁", "P"), ("▁P", "a"), ("▁Pa", "r"), ("i", "s"), ("▁Par", "is"), ("▁", "a")]
+    merges += [("▁", "is"), ("P", "a"), ("a", "b"), ("▁", "▁"), ("[", '"'), ('["', "]")]
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    names += map("".join, merges)
+    names += [f"<unused{number}>" for number in range(THINK - len(names))]
+    vocabulary, steps = {name: index for index, name in enumerate(names)}, tokenizers.normalizers
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    if legacy:
+        core.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    else:
+        core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", "first", split=False)
+    steps = tokenizers.decoders
+    core.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
+    )
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    core.add_tokens(["<think>", "</think>", "<tool_call>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+
+
+def tiny_qwen2_vl(folder):
+    tokenizer = tiny_tokenizer()
+    markers = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    tokenizer.add_special_tokens({"additional_special_tokens": markers, "pad_token": "<unk>"})
+    start, end, image, video = tokenizer.convert_tokens_to_ids(markers)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{% if part.type == 'image' %}<|vision_start|><|image_pad|>"
+        "<|vision_end|>{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    text = {
+        "vocab_size": 1024, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512,
+        "initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]},
+    }  # fmt: skip
+    vision = {"depth": 1, "embed_dim": 64, "hidden_size": 128, "num_heads": 2, "in_chans": 3}
+    config = transformers.Qwen2VLConfig(
+        text_config=text, vision_config=vision | {"initializer_range": 0.1}, image_token_id=image,
+        video_token_id=video, vision_start_token_id=start, vision_end_token_id=end,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    transformers.Qwen2VLForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    transformers.Qwen2VLProcessor(
+        transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen2VLVideoProcessor(),
+        chat_template=tokenizer.chat_template,
+    ).save_pretrained(folder)  # fmt: skip
+    return str(folder)

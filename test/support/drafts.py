@@ -43,6 +43,7 @@ def block_draft(folder, algorithm):
     target = tiny_llama(folder / "target", num_hidden_layers=4)
     stored = load_file(path := f"{target}/model.safetensors")
     stored["lm_head.weight"][FAVOURITE] = stored["model.embed_tokens.weight"][FAVOURITE] * 0.3
+    stored["model.embed_tokens.weight"][FAVOURITE] *= 30  # so the target repeats it too
     save_file(stored, path, {"format": "pt"})
 
     config = load(target).config.to_dict() | {

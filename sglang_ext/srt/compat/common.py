@@ -5,6 +5,10 @@ from sglang.srt.dllm.algorithm import algo_name_to_cls
 from sglang.srt.dllm.algorithm.base import DllmAlgorithm
 from sglang.srt.entrypoints import http_server
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
+from sglang.srt.entrypoints.openai.serving_chat import (
+    normalize_assistant_tool_call_arguments,
+    normalize_tool_content,
+)
 from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -27,6 +31,8 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
+from sglang.srt.multimodal.processors.transformers_auto import TransformersAutoMultimodalProcessor
+from sglang.srt.parser.jinja_template_utils import process_content_for_template_format
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.parser.template_manager import TemplateManager
 from sglang.srt.runtime_context import (

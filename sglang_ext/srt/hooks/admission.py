@@ -87,6 +87,8 @@ def validate(original: Original, req: Req, *args: Any, **kwargs: Any) -> str | N
 
 def _check_item(req: Req) -> str | None:
     """SGLang would keep room to generate, or truncate."""
+    if len(req.origin_input_ids) != req.ext_state.asked.logprobs.item.length:
+        return "this model expands its images in the scheduler, where scoring cannot follow them"
     length = len(req.origin_input_ids) + 1
     limit = Runtime.current.capabilities.max_scored_tokens + 1
     return (

@@ -76,10 +76,21 @@ def validate(
 
 
 def tokenized(
-    original: Original, manager: TokenizerManager, obj: Any, *args: Any, **kwargs: Any
+    original: Original,
+    manager: TokenizerManager,
+    obj: Any,
+    input_text: str | None,
+    input_ids: Any,
+    input_embeds: Any = None,
+    mm_inputs: Any = None,
+    token_type_ids: Any = None,
 ) -> Any:
     """The server's default keys are merged by now. Parse ours, once, into our message."""
-    request = original(manager, obj, *args, **kwargs)
+    if isinstance(obj, GenerateReqInput) and (complete := obj.ext_origin.complete):
+        input_ids = complete(obj, input_ids, mm_inputs)
+        if token_type_ids is not None:
+            token_type_ids = token_type_ids + [0] * (len(input_ids) - len(token_type_ids))
+    request = original(manager, obj, input_text, input_ids, input_embeds, mm_inputs, token_type_ids)
     if not isinstance(obj, GenerateReqInput):
         return request
     custom, origin = request.sampling_params.custom_params, obj.ext_origin

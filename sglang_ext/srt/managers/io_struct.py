@@ -23,7 +23,9 @@ class ScoredItem(Struct, frozen=True):
     """An item of a scoring call. Its last token is never fed, so it may fill the window."""
 
     last_token: int
+    length: int  # of the prompt that is fed
     candidate_ids: bytes | None = None  # int32, equally many for each scored token
+    positions: bytes | None = None  # int32, of the scored tokens. None is all after `start`.
 
 
 class LogprobRequest(Struct, frozen=True):

@@ -16,10 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import sync_playwright
+from support.files import load, save
 from support.harness import GPT2, TOLERANCE
 from support.scored import check_arrays, close, pick, random_ids, reference
-
-from sglang_ext.cli import main
 
 EOS = 50256
 STORY = (
@@ -37,34 +36,6 @@ def command(server, *arguments, stdin=""):
     )
 
 
-@pytest.fixture
-def run(server, tmp_path, monkeypatch, capfd):
-    """The command in this process and in `tmp_path`. It gives what went to standard error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(arguments, status=0):
-        code = 0
-        try:
-            main(["score", "--url", server.url, *arguments.split()])
-        except SystemExit as stop:
-            code = stop.code
-        messages = capfd.readouterr().err
-        assert code == status, messages
-        return messages
-
-    return run
-
-
-def save(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def load(name):
-    if name.endswith(".parquet"):
-        return pq.read_table(name).to_pylist()
-    return [json.loads(line) for line in Path(name).read_bytes().splitlines()]
-
-
 def test_the_command_on_plain_text(server, encode):
     texts = [f"Line number {n}." for n in range(11)]
     run = command(server, stdin="\n\n".join(texts))
@@ -73,6 +44,15 @@ def test_the_command_on_plain_text(server, encode):
     check_arrays(rows[9]["score"], reference(GPT2, [EOS], encode(texts[9])), encode(texts[9]))
     logprobs = np.concatenate([row["score"]["logprobs"] for row in rows])
     assert f"11 items, 44 tokens, perplexity {math.exp(-logprobs.mean()):.2f}"[:-1] in run.stderr
+
+
+def test_the_table(server, encode):
+    header, row = command(server, "--table", stdin="a\x1b[2Jb").stdout.splitlines()
+    ids = encode("a\x1b[2Jb")
+    tokens, logprob, _, text = row.split()
+    assert header.split() == ["tokens", "logprob", "perplexity", "text"]
+    assert (int(tokens), text) == (len(ids), "a\\x1b[2Jb")
+    close(float(logprob), pick(reference(GPT2, [EOS], ids), ids).sum(), 0.01 + TOLERANCE)
 
 
 def test_the_command_keeps_format_1(server, tmp_path):
@@ -227,7 +207,7 @@ def test_parquet_takes_fields_that_appear_late_and_names_those_that_clash(run):
     assert (rows[0]["continuation"], last["tags"]) == (None, {"x": None, "y": 2})
     assert before["score"]["candidate_logprobs"] is rows[0]["score"]["candidate_logprobs"] is None
     close(last["score"]["candidate_logprobs"], reference(GPT2, [EOS], [0])[:, 1:3])
-    for count in 1, 8:  # within a call, and between two
+    for count in 1, 8:  # within a batch, and between two
         save("in.jsonl", [*early[:count], {"text": "a", "weight": "heavy"}])
         messages = run("in.jsonl --output out.parquet", status=1)
         assert f"line {count + 1}:" in messages and "weight" in messages
@@ -255,16 +235,12 @@ def test_resume_after_a_kill(run, server, output):
     if output == "out.jsonl":
         os.truncate(output, os.path.getsize(output) - 20)
 
-    # Another temperature tells the new results from the kept ones.
-    messages = run(f"in.txt --output {output} --resume --temperature 2")
-    assert summary.split("perplexity")[0] in messages
-    kept = 7 if output == "out.jsonl" else 8
+    kept, messages = 7 if output == "out.jsonl" else 8, []
+    computed = server.prefilled(lambda: messages.append(run(f"in.txt --output {output} --resume")))
+    assert computed == 4 * (12 - kept) and summary.split("perplexity")[0] in messages[0]
     found, whole = load(output), load("whole.jsonl")
     assert [row["text"] for row in found] == texts
-    assert [
-        np.allclose(a["score"]["logprobs"], b["score"]["logprobs"], atol=TOLERANCE)
-        for a, b in zip(found, whole, strict=True)
-    ] == [True] * kept + [False] * (12 - kept)
+    close(*([row["score"]["logprobs"] for row in rows] for rows in (found, whole)))
 
     Path("in.txt").write_text("\n".join([*texts, "One more."]))
     run(f"in.txt --output {output} --resume --html page.html --top-k 0")

@@ -152,7 +152,7 @@ def test_the_eval_command(server, folder, tmp_path, capfd):
         f"eval --model_args base_url={server.url}/v1,max_length={WINDOW} --batch_size 2 "
         f"--tasks {folder}/last_word.yaml --output_path {tmp_path}".split()
     )
-    [path] = tmp_path.rglob("results*.json")
+    [path] = (tmp_path / GPT2.replace("/", "__")).glob("results*.json")
     saved, expected = json.loads(path.read_text()), outcome(hf(), folder, ["last_word"])
     assert saved["config"]["model"] == "sglang-ext" and "last_word" in capfd.readouterr().out
     for name in "acc,none", "perplexity,none":
@@ -173,6 +173,22 @@ def test_stop_strings_apply_after_the_thinking(server, ours):
     asked = requests(("1, 2, 3, 4,", {"until": [","], "max_gen_toks": 6}))
     thinker = SGLangExtLM(url=server.url, think_end_token=" 5,")
     assert (ours.generate_until(asked), thinker.generate_until(asked)) == ([" 5"], ["6"])
+
+
+def test_the_thinking_may_end_with_an_id_or_a_special_token(server, encode, tmp_path):
+    asked = requests(("1, 2, 3, 4,", {"until": ["7"], "max_gen_toks": 6}))
+    [five] = encode(" 5")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["Ġ5"]})
+    tokenizer.save_pretrained(tmp_path)
+    for options in {"think_end_token": five}, {"think_end_token": "Ġ5", "tokenizer": str(tmp_path)}:
+        assert SGLangExtLM(url=server.url, **options).generate_until(asked) == [", 6, "]
+
+
+def test_a_continuation_that_one_token_would_swallow(ours, encode):
+    [(logprob, _)] = ours.loglikelihood(requests(("The capital of Fra", "nce")))
+    ids = encode("nce")
+    close(logprob, pick(reference(GPT2, encode("The capital of Fra"), ids), ids).sum())
 
 
 def test_what_cannot_be_honoured_is_named(server, ours):

@@ -5,7 +5,7 @@ import pytest
 from support.harness import GPT2, generation
 from support.scored import check_arrays, check_reply, random_ids, reference
 
-from sglang_ext import protocol, score
+from sglang_ext import calls, score, wire
 
 V = 50257
 
@@ -27,15 +27,15 @@ def test_choices_compute_their_context_once(server):
 @pytest.mark.parametrize(
     ("count", "length", "top_k", "words"),
     [
-        (protocol.MAX_ITEMS + 1, 1, 0, "at most 16384 items"),
+        (calls.MAX_ITEMS + 1, 1, 0, "at most 16384 items"),
         (4200, 1000, 0, "limit of 4194304 tokens"),
         (70, 1000, 1024, "limit of 67108864 values"),
     ],
 )
 def test_a_call_beyond_a_limit_computes_nothing(server, count, length, top_k, words):
     def call():
-        with pytest.raises(ValueError, match=words):
-            score(server.url, [{"continuation": np.full(length, 5)}] * count, top_k=top_k)
+        items = [{"continuation": wire.encode(np.full(length, 5, np.uint8))}] * count
+        assert words in server.refusal("/v1/logprobs", items=items, top_k=top_k)
 
     assert server.prefilled(call) == 0
 
@@ -43,10 +43,10 @@ def test_a_call_beyond_a_limit_computes_nothing(server, count, length, top_k, wo
 def test_a_body_beyond_the_limit_gets_413(server):
     response = server.http.post(
         "/v1/logprobs",
-        content=b" " * (protocol.MAX_BODY_BYTES + 1),
+        content=b" " * (calls.MAX_BODY_BYTES + 1),
         headers={"Content-Type": "application/json"},
     )
-    assert response.status_code == 413 and str(protocol.MAX_BODY_BYTES) in response.text
+    assert response.status_code == 413 and str(calls.MAX_BODY_BYTES) in response.text
 
 
 def test_other_routes_answer_while_a_large_reply_is_written(server):

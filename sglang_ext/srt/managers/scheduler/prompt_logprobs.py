@@ -142,6 +142,9 @@ def _empty_scores(req: Req, asked: LogprobRequest, vocab_size: int) -> PromptSco
     if asked.item is not None:
         ids = np.append(ids, np.int32(asked.item.last_token))
     ids[(ids < 0) | (ids >= vocab_size)] = 0  # an image's placeholders, as SGLang reports them
+    if asked.item is not None and asked.item.positions is not None:
+        scored = np.frombuffer(asked.item.positions, np.int32).astype(np.int64)
+        return PromptScores(int(ids[0]), scored - 1, ids[scored - start])
     return PromptScores(int(ids[0]), np.arange(start, start + len(ids) - 1), ids[1:])
 
 

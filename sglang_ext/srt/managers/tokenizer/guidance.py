@@ -31,7 +31,7 @@ def resolve(
     if text is None and ids is None:
         ids = [request.input_ids[-1]]
     try:
-        negative = encoder.context(np.array(ids, np.int64) if text is None else text)
+        negative = encoder.prompt(np.array(ids, np.int64) if text is None else text)
     except ValueError as error:
         raise ValueError(f"negative_prompt: {error}") from error
     check_ids(negative, vocab_size, "the negative prompt")

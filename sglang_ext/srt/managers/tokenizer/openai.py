@@ -65,7 +65,7 @@ def _encode_messages(request: Any, custom: dict[str, Any], encoder: ItemEncoder)
     if not isinstance(messages, list) or not messages:
         raise ValueError("negative_messages: must be a list of chat messages")
     try:
-        ids = encoder.context(messages, request)
+        ids = encoder.prompt(messages, request)
     except ValueError as error:
         raise ValueError(f"negative_messages: {error}") from error
     custom["negative_prompt_ids"] = ids.tolist()

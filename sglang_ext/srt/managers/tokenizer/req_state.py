@@ -1,7 +1,8 @@
 """What we keep on a request in the tokenizer manager."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sglang_ext.params import DEFAULTS, Params
 from sglang_ext.srt.compat.api import ReqState
@@ -21,6 +22,8 @@ class Origin(NamedTuple):
     # A scoring call has parsed its own fields.
     params: Params | None = None
     item: ScoredItem | None = None
+    # Takes the request, and the ids and media that SGLang's processor made. Returns the prompt.
+    complete: Callable[[Any, list[int], Any], list[int]] | None = None
 
 
 class Asked(NamedTuple):

@@ -8,15 +8,17 @@ from typing import Any
 import msgspec
 from fastapi import Depends, Request, Response
 
-from sglang_ext.protocol import MAX_BODY_BYTES
+from sglang_ext.calls import MAX_BODY_BYTES, TooLarge
 from sglang_ext.srt.compat.api import http_server
-from sglang_ext.srt.managers.tokenizer import json_pieces, openai
+from sglang_ext.srt.managers.tokenizer import json_pieces, openai, openapi
 
 
 def add_routes() -> None:
     """Routes go on the app itself, since trainers serve that object with their own uvicorn."""
     app, json_only = http_server.app, [Depends(http_server.validate_json_request)]
-    app.add_api_route("/v1/logprobs", logprobs, methods=["POST"], dependencies=json_only)
+    app.add_api_route(
+        "/v1/logprobs", logprobs, methods=["POST"], dependencies=json_only, **openapi.description()
+    )
     app.add_api_route(
         "/v1/completions",
         openai.completions,
@@ -28,7 +30,7 @@ def add_routes() -> None:
 
 
 async def logprobs(request: Request) -> Response:
-    """Score continuations after their contexts."""
+    """Score continuations after their contexts, or the assistant turns of conversations."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
@@ -46,6 +48,8 @@ async def answer(body: bytearray | str, request: Request) -> Response:
         )
     try:
         reply = await _while_connected(scorer.score(_parsed(body), request), request)
+    except TooLarge as error:
+        return scorer.route.create_error_response(str(error), err_type=TooLarge.__name__)
     except ValueError as error:
         return scorer.route.create_error_response(str(error))
     return json_pieces.response(reply)

@@ -4,24 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from sglang_ext.srt.managers.tokenizer.req_state import Origin
+from sglang_ext.srt.managers.tokenizer.score_prompts import Prompt
 
 # A part is sent without a pause, so it must be short enough not to hold up the event loop.
 _PART_ITEMS = 64
 # So many items of one context go to one replica. More would leave the other replicas idle.
 _GROUP_ITEMS = 16
-
-
-class Prompt(NamedTuple):
-    """One item's share of a batched request."""
-
-    item: int
-    input_ids: np.ndarray
-    logprob_start_len: int
-    token_ids_logprob: list[int]
-    origin: Origin
 
 
 class Part(NamedTuple):
@@ -35,8 +23,10 @@ def split_call(prompts: list[Prompt], chunk_tokens: int, replicas: int) -> list[
     Items of one context lie together and share a replica, whose prefix cache then serves them all.
     """
     groups: dict[bytes, list[Prompt]] = defaultdict(list)
+    alone = [Part([prompt], None) for prompt in prompts if prompt.image_fields]
     for prompt in prompts:
-        groups[prompt.input_ids[: prompt.logprob_start_len].tobytes()].append(prompt)
+        if not prompt.image_fields:
+            groups[prompt.input_ids[: prompt.logprob_start_len].tobytes()].append(prompt)
     lanes: dict[int | None, list[Prompt]] = defaultdict(list)
     turn = 0
     for context, group in groups.items():
@@ -49,7 +39,7 @@ def split_call(prompts: list[Prompt], chunk_tokens: int, replicas: int) -> list[
         for replica, lane in lanes.items()
         for place, part in enumerate(_cut(lane, chunk_tokens))
     ]
-    return [part for _, part in sorted(cut, key=lambda entry: entry[0])]
+    return alone + [part for _, part in sorted(cut, key=lambda entry: entry[0])]
 
 
 def _cut(prompts: list[Prompt], enough: int) -> Iterator[list[Prompt]]:

@@ -1,83 +1,160 @@
-"""Contexts and continuations, as token ids."""
+"""An item as one sequence of token ids, and the positions in it that are scored."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
 from sglang_ext.protocol import Item, Messages, ScoreRequest
-from sglang_ext.srt.compat.api import ChatCompletionRequest, TemplateManager, TokenizerManager
+from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
+from sglang_ext.srt.managers.tokenizer.chats import ChatOptions, Chats
+from sglang_ext.srt.managers.tokenizer.texts import Ids, Texts
+
+# Finding the turns renders the messages before each, so its cost grows with their square.
+MAX_MESSAGES = 1024
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    positions: np.ndarray  # ascending, and above 0
+    images: list[Any] | None = None  # their placeholders in `ids` are not expanded yet
+    images_end: int = 0  # no placeholder lies here or later
+    given_as_ids: bool = False
+
+
+class Context(NamedTuple):
+    """Final ids, or a text whose last tokens still depend on the continuation."""
+
+    value: Ids | np.ndarray | str
+    moved: str = ""  # white space that goes to the continuation
+    images: list[Any] | None = None
+    templated: bool = False  # it has its special tokens already
 
 
 class ItemEncoder:
     def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
         self.manager, self.templates = manager, templates
 
-    def encode(self, item: Item, request: ScoreRequest) -> tuple[np.ndarray, np.ndarray]:
-        """The context's ids, never empty, and the continuation's."""
+    def encode(self, item: Item, request: ScoreRequest) -> Encoded:
         context, continuation = item.context, item.continuation
-        if isinstance(context, str) and context and isinstance(continuation, str) and continuation:
-            context, continuation = self._split(context, continuation)
-        if isinstance(continuation, str):
-            continuation = self._text(continuation, special=False)
-        return self.context(context, request), continuation
+        if item.messages is not None:
+            return self._conversation([], item.messages, item, request)
+        if isinstance(continuation, list):
+            before = context if isinstance(context, list) else []
+            return self._conversation(before, continuation, item, request)
+        assert continuation is not None
+        head = self._context(context, _chat_options(item, request))
+        if not isinstance(continuation, str):
+            first, second = self._alone(head), continuation
+        elif isinstance(head.value, str):
+            own, after = self.texts.split(head.value, head.moved + continuation)
+            first = self._filled(own if head.templated else self.texts.led(own))
+            second = np.array(after if continuation else [], np.int64)
+        else:
+            first = self._filled(head.value)
+            opens = len(first) == 1 and first[0] == self._start_token
+            after = (self.texts.plain if opens else self.texts.following)(continuation)
+            second = np.array(after, np.int64)
+        ids = np.concatenate([first, second])
+        return Encoded(
+            ids, np.arange(len(first), len(ids)), item.image_data or head.images, len(first),
+            isinstance(context, np.ndarray),
+        )  # fmt: skip
 
-    def context(self, context: str | np.ndarray | Messages, options: Any = None) -> np.ndarray:
-        """Its ids, never empty. Messages take `tools` and `chat_template_kwargs` from `options`."""
+    def negative(self, item: Item, request: ScoreRequest) -> np.ndarray:
+        assert item.negative_context is not None
+        context = self._context(item.negative_context, _chat_options(item, request))
+        return self._without_images(context)
+
+    def prompt(self, prompt: str | np.ndarray | Messages, options: Any = None) -> np.ndarray:
+        """The ids that SGLang's own routes would give it, never empty."""
+        if isinstance(prompt, list):
+            chat = ChatOptions(options.tools, options.chat_template_kwargs)
+            return self._without_images(self._asked(prompt, chat))
+        if isinstance(prompt, str):
+            return self._filled(self.texts.tokenizer.encode(prompt) if prompt else [])
+        return self._filled(prompt)
+
+    def _conversation(
+        self, context: Messages, continuation: Messages, item: Item, request: ScoreRequest
+    ) -> Encoded:
+        messages = context + continuation
+        if len(messages) > MAX_MESSAGES:
+            raise ValueError(f"has {len(messages)} messages, and the limit is {MAX_MESSAGES}")
+        scored = [i for i, m in enumerate(continuation, len(context)) if _is_assistant(m)]
+        if not scored:
+            raise ValueError('has no message with the role "assistant" to score')
+        scored = scored if request.scored_turns == "all" else scored[-1:]
+        found = self.chats.conversation(messages, scored, _chat_options(item, request))
+        later = (turn.start for index, turn in found.turns.items() if index > found.last_image)
+        positions = np.concatenate([np.arange(t.start, t.stop) for t in found.turns.values()])
+        ids = np.array(found.ids, np.int64)
+        return Encoded(ids, positions, found.images, next(later, len(ids)))
+
+    def _context(self, context: str | np.ndarray | Messages, options: ChatOptions) -> Context:
+        if isinstance(context, np.ndarray):
+            return Context(context)
         if isinstance(context, str):
-            context = self._text(context, special=True) if context else np.zeros(0, np.int64)
-        elif isinstance(context, list):
-            context = self._chat(context, options)
-        return context if len(context) else np.array([self._start_token])
+            kept = context.rstrip()
+            return Context(kept, context[len(kept) :]) if context else Context([])
+        if _is_assistant(context[-1]):
+            return Context(*self.chats.unfinished(context, options), templated=True)
+        return self._asked(context, options)
 
-    def _split(self, context: str, continuation: str) -> tuple[np.ndarray, np.ndarray | str]:
-        """Encode the two together, so that the boundary falls where the model would put it."""
-        stripped = context.rstrip()
-        own, whole = (
-            self._text(stripped, special=True),
-            self._text(context + continuation, special=True),
-        )
-        if len(whole) > len(own):
-            return whole[: len(own)], whole[len(own) :]
-        return own, context[len(stripped) :] + continuation
+    def _asked(self, messages: Messages, options: ChatOptions) -> Context:
+        prompt = self.chats.prompt(messages, options)
+        ids = prompt.input_ids
+        if ids is None:
+            ids = self.texts.led(self.texts.plain(prompt.text))
+        return Context(ids, images=prompt.image_data)
 
-    def _text(self, text: str, special: bool) -> np.ndarray:
-        return np.array(self._tokenizer.encode(text, add_special_tokens=special), np.int64)
+    def _alone(self, context: Context) -> np.ndarray:
+        if not isinstance(context.value, str):
+            return self._filled(context.value)
+        ids = self.texts.plain(context.value + context.moved)
+        return self._filled(ids if context.templated else self.texts.led(ids))
 
-    def _chat(self, messages: Messages, request: Any) -> np.ndarray:
-        chat = ChatCompletionRequest(
-            messages=messages,
-            tools=request.tools,
-            chat_template_kwargs=request.chat_template_kwargs
-            and dict(request.chat_template_kwargs),
-        )
-        if problem := self._chat_route._validate_request(chat):
-            raise ValueError(problem)
-        try:
-            prompt, _ = self._chat_route._convert_to_internal_request(chat)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template failed: {error}") from error
-        if prompt.contains_mm_input():
-            raise ValueError("images, video and audio are not supported in a context")
-        if prompt.input_ids is None:
-            return self._text(prompt.text, special=True)
-        return np.array(prompt.input_ids, np.int64)
+    def _without_images(self, context: Context) -> np.ndarray:
+        if context.images:
+            raise ValueError("the unconditional stream cannot have images")
+        return self._alone(context)
 
-    @property
-    def _tokenizer(self) -> Any:
+    def _filled(self, ids: Ids | np.ndarray) -> np.ndarray:
+        if len(ids):
+            return np.asarray(ids, np.int64)
+        if self._start_token is None:
+            raise ValueError(
+                "the context is empty, and the model has no BOS or EOS token to stand in"
+            )
+        return np.array([self._start_token])
+
+    @cached_property
+    def texts(self) -> Texts:
         if self.manager.tokenizer is None:
             raise ValueError("this server has no tokenizer (--skip-tokenizer-init): send token ids")
-        return self.manager.tokenizer
+        return Texts(self.manager.tokenizer)
 
     @cached_property
-    def _chat_route(self) -> Any:
-        return self._tokenizer and self.manager.serving_chat_class(self.manager, self.templates)
+    def chats(self) -> Chats:
+        return Chats(self.manager, self.templates, self.texts.tokenizer)
 
     @cached_property
-    def _start_token(self) -> int:
+    def _start_token(self) -> int | None:
         for source in self.manager.tokenizer, self.manager.model_config.hf_text_config:
             for name in "bos_token_id", "eos_token_id":
                 if (token := getattr(source, name, None)) is not None:
                     return int(np.ravel(token)[0])
-        raise ValueError("the context is empty, and the model has no BOS or EOS token to stand in")
+        return None
+
+
+def _is_assistant(message: dict[str, Any]) -> bool:
+    return message.get("role") == "assistant"
+
+
+def _chat_options(item: Item, request: ScoreRequest) -> ChatOptions:
+    return ChatOptions(
+        request.tools if item.tools is None else item.tools,
+        request.chat_template_kwargs
+        if item.chat_template_kwargs is None
+        else item.chat_template_kwargs,
+    )

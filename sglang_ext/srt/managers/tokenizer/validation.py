@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from sglang_ext.calls import MAX_VALUES
 from sglang_ext.params import Params, check_ids
-from sglang_ext.protocol import MAX_VALUES
 from sglang_ext.srt.compat.api import (
     CustomParamValue,
     GenerateReqInput,
@@ -47,7 +47,7 @@ def check_request(
     if not envs.SGLANG_USE_PICKLE_IPC.get():
         _check_custom_params(request.sampling_params.custom_params)
     _check_prompt(request, vocab_size)
-    if request.return_logprob:
+    if request.return_logprob and obj.ext_origin.item is None:
         _check_size(request)
     _check_params(params, obj, request)
 

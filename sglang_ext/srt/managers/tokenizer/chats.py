@@ -1,0 +1,198 @@
+"""Chat messages as token ids, through the model's template."""
+
+import copy
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import jinja2
+
+from sglang_ext.protocol import Messages
+from sglang_ext.srt.compat.api import (
+    ChatCompletionRequest,
+    GenerateReqInput,
+    TemplateManager,
+    TokenizerManager,
+    normalize_assistant_tool_call_arguments,
+    normalize_tool_content,
+    process_content_for_template_format,
+)
+from sglang_ext.srt.managers.tokenizer.texts import Ids
+from sglang_ext.srt.managers.tokenizer.turns import Render, Turns
+
+_ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
+_TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text"), ("image_url", "input_image")
+_END = "\U000f0000"  # a private character, which marks where a turn breaks off
+
+
+class ChatOptions(NamedTuple):
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Conversation(NamedTuple):
+    ids: Ids
+    turns: dict[int, range]  # the positions of each scored message
+    images: list[Any]
+    last_image: int  # the message that holds it
+
+
+class Chats:
+    def __init__(
+        self, manager: TokenizerManager, templates: TemplateManager, tokenizer: Any
+    ) -> None:
+        self.manager, self.templates, self.tokenizer = manager, templates, tokenizer
+
+    def prompt(self, messages: Messages, options: ChatOptions) -> GenerateReqInput:
+        """What the chat route would ask the model."""
+        chat = self._checked(messages, options)
+        try:
+            prompt, _ = self._route._convert_to_internal_request(chat)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template failed: {error}") from error
+        if prompt.video_data or prompt.audio_data:
+            raise ValueError("video and audio are not supported in scoring")
+        return prompt
+
+    def unfinished(self, messages: Messages, options: ChatOptions) -> tuple[str, str, list[Any]]:
+        """The text up to the end of the last message's own, which a template may trim or follow.
+
+        Returns that text less the message's last white space, the white space, and the images.
+        """
+        plain, images = self._plain(messages)
+        if plain[-1].get("tool_calls"):
+            raise ValueError("an assistant message with tool calls cannot be continued")
+        holder, key = plain[-1], "content"
+        if isinstance(holder[key], list):
+            if not holder[key] or "text" not in holder[key][-1]:
+                holder[key].append({"type": "text", "text": ""})
+            holder, key = holder[key][-1], "text"
+        written, kept = holder[key], holder[key].rstrip()
+        holder[key] = kept + _END
+        text, found, _ = self._renderer(options)(plain, False).rpartition(_END)
+        if not found:
+            raise ValueError("the last turn cannot be located in the chat template's text")
+        return text, written[len(kept) :], [image for _, image in images]
+
+    def conversation(
+        self, messages: Messages, scored: list[int], options: ChatOptions
+    ) -> Conversation:
+        """The template sees messages and tools as a trainer would hand them over.
+
+        The chat route would drop keys that it does not know, and add some of its own.
+        """
+        (plain, images), render = self._plain(messages), self._renderer(options)
+        own = (options.chat_template_kwargs or {}).get("chat_template")
+        own = own or self._route.default_chat_template_kwargs.get("chat_template")
+        turns = Turns(plain, render, self.tokenizer.get_chat_template(own, options.tools))
+        ids, tokens_of = self._encode(turns.text)
+        found, stop = {}, 1  # the first token has nothing to be predicted from
+        for index in scored:
+            span = turns.span(index)
+            if not span or not (tokens := tokens_of(*span)) or tokens.stop <= stop:
+                raise ValueError(
+                    f"the assistant turn of message {index} cannot be located in the chat "
+                    "template's text"
+                )
+            found[index], stop = range(max(stop, tokens.start), tokens.stop), tokens.stop
+        if found.keys() & (index for index, _ in images):
+            raise ValueError("a scored turn cannot hold an image")
+        return Conversation(ids, found, [i for _, i in images], images[-1][0] if images else -1)
+
+    def _encode(self, text: str) -> tuple[Ids, Callable[[int, int], range]]:
+        """The ids, and a function that gives the tokens which hold a span of characters."""
+        if not getattr(self.tokenizer, "is_fast", False):
+
+            def encode(stop: int) -> Ids:
+                return self.tokenizer.encode(text[:stop], add_special_tokens=False)
+
+            ids = encode(len(text))
+            return ids, lambda a, b: range(len(commonprefix([encode(a), ids])), len(encode(b)))
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        ends = [end for _, end in encoded["offset_mapping"]]
+
+        def tokens_of(start: int, stop: int) -> range:
+            last = min(bisect_left(ends, stop), len(ends) - 1)
+            return range(bisect_right(ends, start), bisect_right(ends, ends[last]))
+
+        return encoded["input_ids"], tokens_of
+
+    def _renderer(self, options: ChatOptions) -> Render:
+        route = self._route
+        if (
+            self.templates.chat_template_name
+            or self.templates.python_chat_template
+            or route.chat_encoding_spec
+            or route._prompt_text_round_trip_is_lossy
+            or not self.tokenizer.chat_template
+        ):
+            raise ValueError(
+                "assistant turns need a Jinja chat template, and this server uses none: "
+                "see --chat-template"
+            )
+        # SGLang decides whether a request may bring a template of its own.
+        self._checked([{"role": "user", "content": ""}], options._replace(tools=None))
+        keywords = route.default_chat_template_kwargs | (options.chat_template_kwargs or {})
+
+        def render(messages: Messages, prompted: bool, **own: Any) -> str:
+            try:
+                return self.tokenizer.apply_chat_template(
+                    messages, tools=options.tools or None, add_generation_prompt=prompted,
+                    continue_final_message=False, tokenize=False, **keywords | own,
+                )  # fmt: skip
+            except Exception as error:  # a template is a program, and may raise anything
+                raise ValueError(f"the chat template failed: {error}") from error
+
+        return render
+
+    def _plain(self, messages: Messages) -> tuple[Messages, list[tuple[int, Any]]]:
+        """The messages in the form that the template reads, and each image with its message."""
+        plain, images = [], []
+        form = self.templates.jinja_template_content_format
+        for index, message in enumerate(copy.deepcopy(messages)):
+            own: list[Any] = []
+            try:
+                expected = _count_images(message)
+                normalize_assistant_tool_call_arguments(message)
+                message = process_content_for_template_format(message, form, own, [], [], [])
+            except ValueError as error:
+                raise ValueError(f"message {index}: {error}") from error
+            if len(own) != expected:
+                raise ValueError(f"message {index}: this model's chat template takes no images")
+            content = normalize_tool_content(message["role"], message.get("content", ""))
+            plain.append(message | {"content": content})
+            images += [(index, image) for image in own]
+        return plain, images
+
+    def _checked(self, messages: Messages, options: ChatOptions) -> ChatCompletionRequest:
+        chat = ChatCompletionRequest(
+            messages=messages,
+            tools=options.tools,
+            chat_template_kwargs=copy.copy(options.chat_template_kwargs),
+        )
+        if problem := self._route._validate_request(chat):
+            raise ValueError(problem)
+        return chat
+
+    @cached_property
+    def _route(self) -> Any:
+        return self.manager.serving_chat_class(self.manager, self.templates)
+
+
+def _count_images(message: dict[str, Any]) -> int:
+    """Refuses what SGLang or a template would silently leave out."""
+    if message.get("role") not in _ROLES:
+        raise ValueError(f"the role must be one of {', '.join(_ROLES)}")
+    if isinstance(parts := message.get("content"), str | None):
+        return 0
+    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+        raise ValueError("the content must be text, or a list of parts")
+    for part in parts:
+        image = part.get("image_url")
+        url = image.get("url") if isinstance(image, dict) else image
+        value = part.get("text") if part.get("type") in _TEXT_PARTS else url
+        if part.get("type") not in _TEXT_PARTS + _IMAGE_PARTS or not isinstance(value, str):
+            raise ValueError('a part must be a "text" or an "image_url", as on the chat route')
+    return sum(part["type"] in _IMAGE_PARTS for part in parts)

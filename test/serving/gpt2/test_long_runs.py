@@ -1,0 +1,169 @@
+"""What a long run meets: bad rows, lost servers, earlier outputs, and changes before a resume."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from support.files import load, save, snapshot
+from support.harness import GPT2, free_port
+from support.proxy import proxy
+from support.scored import close
+
+from sglang_ext import remote
+
+OUTPUTS = pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+ROWS = [{"id": n, "text": f"Row {n}", "other": "b"} for n in range(40)]
+
+
+@pytest.fixture
+def relay(server, monkeypatch):
+    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.01)
+    with proxy(server.url) as relay:
+        yield relay
+
+
+@OUTPUTS
+@pytest.mark.parametrize("bad", ["", "a " * 1100])
+def test_the_rows_before_a_bad_one_are_kept(run, output, bad):
+    rows = [*ROWS[:20], ROWS[20] | {"text": bad}, *ROWS[21:30], ROWS[30] | {"text": bad}, ROWS[31]]
+    save("in.jsonl", rows)
+    messages = run(f"in.jsonl --output {output}", status=1)
+    assert "line 21: " in messages and "20 rows are kept" in messages
+    assert "30 items" in (messages := run(f"in.jsonl --output {output} --resume --skip-errors"))
+    assert "2 of 32 rows skipped" in messages
+    found = load(output)
+    assert [row["id"] for row in found] == list(range(32))
+    failed = [(row["id"], bool(row["score_error"])) for row in found if row["score"] is None]
+    assert failed == [(20, True), (30, True)] and not found[0].get("score_error")
+    assert "2 of 32 rows skipped" in run(f"in.jsonl --output {output} --resume")
+    assert load(output) == found
+
+
+def test_skip_errors_passes_malformed_lines_but_no_bad_option(run):
+    Path("in.jsonl").write_text('{oops\n{"text": "a"}\n{"body": "b"}\n{"text": [99999]}\n')
+    run("in.jsonl --skip-errors --output out.jsonl --html page.html")
+    assert [row.get("score_error", "")[:8] for row in load("out.jsonl")] == [
+        "not JSON", "", "expected", "continua",
+    ]  # fmt: skip
+    before = snapshot()
+    flags = "in.jsonl --skip-errors --output out.jsonl"
+    assert "candidate_ids: token id 99999" in run(f"{flags} --candidate-ids 99999", status=1)
+    assert snapshot() == before
+    assert "the earlier output stays" in run(f"{flags} --field none", status=1)
+    assert before.items() <= snapshot().items()
+
+
+@OUTPUTS
+def test_an_earlier_output_survives_until_a_run_ends_well(run, relay, output):
+    save("in.jsonl", ROWS)
+    run(f"in.jsonl --output {output} --html page.html")
+    finished, again = snapshot(), f"in.jsonl --output {output} --html page.html --temperature 2"
+
+    relay.intercept = lambda number, body: 500 if b"Row 9" in body else None
+    assert "8 rows are kept" in run(f"{again} --url {relay.url}", status=1)
+    assert finished.items() < (unfinished := snapshot()).items()
+    assert "cannot reach" in run(f"{again} --url http://127.0.0.1:{free_port()}", status=1)
+    assert snapshot() == unfinished
+    run(f"{again} --url {relay.url} --ranks", status=1)
+    assert {*unfinished.values()} - {unfinished["page.html.partial"]} < {*snapshot().values()}
+
+    run(f"{again} --ranks --resume")
+    assert snapshot().keys() == finished.keys()
+    assert [(row["id"], len(row["score"]["ranks"])) for row in load(output)] == [
+        (n, 2) for n in range(40)
+    ]
+
+
+@OUTPUTS
+def test_resume_names_a_change(run, relay, output):
+    save("in.jsonl", ROWS[:3])
+    run(same := f"in.jsonl --output {output} --candidate-ids 1,2")
+    if output == "out.jsonl":
+        record = json.loads(Path("out.jsonl.run").read_text())
+    else:
+        record = json.loads(pq.read_schema(output).metadata[b"sglang_ext.run"])
+    assert (record["model"]["name"], record["columns"]) == (GPT2, ["text"])
+    relay.intercept = lambda *_: lambda reply: reply.replace(GPT2.encode(), b"another")
+
+    for count in 3, 5:  # finished, and with rows to go
+        save("in.jsonl", ROWS[:count])
+        before = snapshot()
+        for change, words in {
+            "--field other": "another --field",
+            "--candidate-ids 1,3": "another --candidate-ids: [1, 2], and not [1, 3]",
+            "--temperature 2": "another --temperature",
+            "--stride 4": "another --stride",
+            f"--url {relay.url}": f"another model: {GPT2}, and not another",
+        }.items():
+            assert words in run(f"{same} --resume {change}", status=1)
+            assert snapshot() == before
+    save("in.jsonl", [ROWS[0], ROWS[1] | {"id": 7}, *ROWS[2:5]])
+    assert 'line 2 of the input: "id" differs' in run(f"{same} --resume", status=1)
+    save("in.jsonl", ROWS[:5])
+    assert "5 items" in run(f"{same} --resume --url {relay.url} --any-model")
+
+
+@pytest.mark.parametrize("stored", ["score_format_1.jsonl", "score_format_1.parquet"])
+def test_outputs_of_format_1_resume(run, stored):
+    """The stored files have no record of their run."""
+    shutil.copyfile(Path(__file__).with_name(stored), stored)
+    old = load(stored)
+    own = [{k: v for k, v in row.items() if k != "score" and v is not None} for row in old]
+    save("in.jsonl", [*own, own[0]])
+    assert "has no record" in run(f"in.jsonl --output {stored} --resume --top-k 2")
+    *kept, new = load(stored)
+    assert kept == old
+    close(new["score"]["top_logprobs"], old[0]["score"]["top_logprobs"])
+
+
+def test_a_run_outlasts_a_server_that_is_away_or_busy(run, relay):
+    save("in.jsonl", ROWS)
+    relay.intercept = lambda number, body: {1: 503, 2: "drop", 3: 429, 5: "drop"}.get(number)
+    run(f"in.jsonl --url {relay.url}/v1/logprobs --output out.jsonl")
+    assert [row["id"] for row in load("out.jsonl")] == list(range(40)) and len(relay.calls) == 7
+    relay.intercept = lambda *_: 503
+    assert "answered 503" in run(f"in.jsonl --url {relay.url} --retries 2", status=1)
+
+
+def test_a_model_that_changes_stops_the_run(run, relay):
+    save("in.jsonl", ROWS)
+    relay.intercept = lambda n, _: (n > 1 or None) and (lambda r: r.replace(GPT2.encode(), b"new"))
+    messages = run(f"in.jsonl --url {relay.url} --concurrency 1 --output out.jsonl", status=1)
+    assert "another model" in messages and len(load("out.jsonl")) == 8
+
+
+def test_calls_are_in_flight_together_and_written_in_order(run, relay):
+    """No call is answered until all three have come, and the first is answered last."""
+    save("in.jsonl", ROWS)
+    arrived, answered = threading.Barrier(3, timeout=60), threading.Semaphore(0)
+
+    def intercept(number, body):
+        arrived.wait()
+        if b"Row 0" in body:
+            assert answered.acquire(timeout=60) and answered.acquire(timeout=60)
+        return lambda reply: answered.release() or reply
+
+    relay.intercept = intercept
+    run(f"in.jsonl --url {relay.url} --retries 0 --output out.jsonl")
+    assert [row["id"] for row in load("out.jsonl")] == list(range(40))
+
+
+def test_a_key_is_trimmed_and_never_printed(run, relay, monkeypatch):
+    save("in.jsonl", ROWS[:1])
+    monkeypatch.setenv("SGLANG_API_KEY", "secret\r\n")
+    run(f"in.jsonl --url {relay.url}")
+    assert relay.keys == {"Bearer secret"}
+    monkeypatch.setenv("SGLANG_API_KEY", "sec\nret")
+    assert "API key" in (messages := run(f"in.jsonl --url {relay.url}", status=1))
+    assert "sec" not in messages
+
+
+def test_own_fields_come_back_as_they_were(run):
+    Path("a.csv").write_text("id;text\r\n007;a\r\n")
+    Path("b.json").write_text(f'[{{"id": {10**30 + 1}, "text": "a"}}]')
+    run("a.csv --output out.jsonl b.json")
+    assert [row["id"] for row in load("out.jsonl")] == ["007", 10**30 + 1]
+    assert "2 items" in run("a.csv b.json --output out.jsonl --resume")
