@@ -15,7 +15,8 @@ THOUGHTS = {"reasoning_content": "A-thought", "thinking": "A-thought"}
 CHATS = [
     [user("U-1"), assistant("<b>A-1"), user("U-2"), assistant("A-2")],
     [user("U-1"), assistant("A-1", **THOUGHTS), user("U-2"), assistant("A-2", **THOUGHTS)],
-    [user("U-1"), assistant("", tool_calls=CALLS), {"role": "tool", "name": "add", "content": "U-2"},
+    [user("U-1"), assistant("", tool_calls=CALLS),
+     {"role": "tool", "name": "add", "content": "U-2"},
      assistant("A-1"), user("U-3"), assistant("A-2")],
 ]  # fmt: skip
 

@@ -1,13 +1,9 @@
-"""How long a large call holds up other routes, beside stock, and the command's peak memory."""
+"""How long a large call holds up other routes, beside stock SGLang."""
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +11,6 @@ from typing import Any
 import httpx
 import numpy as np
 import orjson
-import psutil
 
 from bench import results
 from bench.models import VOCAB, default_shape, write_model
@@ -51,27 +46,6 @@ def scored(url: str) -> tuple[float, list[float]]:
     return wait, reply["results"][0]["logprobs"]
 
 
-def peak_mib(url: str, count: int, suffix: str) -> float:
-    """Of `sglang-ext score` on `count` items, each with a field of 4 KB that it carries along."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, line = Path(folder, "in.jsonl"), {"continuation": IDS[:2], "note": "x" * 4096}
-        source.write_text((json.dumps(line) + "\n") * count)
-        command = [sys.executable, "-c", "from sglang_ext.cli import main; main()", "score"]
-        command += [str(source), "--url", url, "--top-k", "20", "--output", f"{folder}/out{suffix}"]
-        peak = 0
-        with psutil.Popen(
-            command, stderr=subprocess.PIPE, text=True, stdin=subprocess.DEVNULL
-        ) as run:
-            with ThreadPoolExecutor() as pool, suppress(psutil.NoSuchProcess):
-                messages = pool.submit(run.stderr.read)
-                while not messages.done():
-                    peak = max(peak, run.memory_info().rss)
-                    time.sleep(0.01)
-            if f"{count} items," not in messages.result():
-                raise SystemExit(messages.result())
-    return peak / 2**20
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=30000)
@@ -96,15 +70,9 @@ def main() -> None:
             np.testing.assert_allclose(others, [expected] * 3, atol=0.15 if GPU else 1e-3)
             waits = {name: partial(lambda call: call()[0], call) for name, call in calls.items()}
             times = in_turns(waits, args.rounds)
-            peaks = {
-                s: [round(peak_mib(ours, n, s)) for n in (1500, 15000)]
-                for s in (".jsonl", ".parquet")
-            }
-    found.add({"tokens": len(IDS) - 1, "k": TOP_K}, times, peak_mib=peaks)
+    found.add({"tokens": len(IDS) - 1, "k": TOP_K}, times)
     for name in "/v1/logprobs", "our lists":
         found.at_most(f"longest wait beside {name}, ms", Figure.of(times[name]), 250)
-    for suffix, (small, large) in peaks.items():
-        found.at_most(f"{suffix}: memory at ten times the items", large / small, 1.2)
     found.finish()
 
 

@@ -1,53 +1,149 @@
-"""Draw the README's plot, `docs/scoring.png`, from the tables of `docs/performance.md`."""
+"""Write the docs' tables and the README's plot from `docs/data`.
 
-from pathlib import Path
+A page asks for a table with `<!-- table: NAME -->`, and the table follows on the next line.
+"""
 
-from matplotlib.figure import Figure
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-DOCS = Path(__file__).parents[1] / "docs"
-# A section's title in the plot, the columns of our time, and those of stock's, whose least counts.
-PANELS = {
-    "The head": ("The head, 8,192 rows", ["Ours, ms"], ["SGLang, ms"]),
-    "Scoring through the Engine": (
-        "Through the Engine, 64 x 1,024 tokens",
-        ["`score`, ms"],
-        ["Stock's flat base64, ms", "Stock's lists, ms"],
-    ),
+import numpy as np
+
+from bench import results
+from bench.paired import Figure, ratio
+from bench.results import Case
+
+DOCS = results.DATA.parent
+PAGES = DOCS / "performance.md", DOCS.parent / "README.md"
+_TABLE = re.compile(r"^(<!-- table: (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+
+Rows = list[list[str]]
+
+
+def cases(name: str, **fixed: object) -> list[Case]:
+    found = [run for run in results.load(name) if fixed.items() <= run["case"].items()]
+    return sorted(found, key=lambda run: list(run["case"].values()))
+
+
+def milliseconds(runs: Sequence[float]) -> str:
+    median = float(np.median(runs))
+    return f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
+
+
+def ratios(found: list[Case], label: str, corner: str = "") -> Rows:
+    """A column for each case: its floor in ms, and each other variant's time over the floor's."""
+    floor, *others = dict.fromkeys(name for run in found for name in run["ms"])
+    rows = [[corner, *(label.format(**run["case"]) for run in found)]]
+    rows.append([f"{floor}, ms", *(milliseconds(run["ms"][floor]) for run in found)])
+    for name in others:
+        cells = (str(ratio(run["ms"], name, floor)) if name in run["ms"] else "" for run in found)
+        rows.append([name, *cells])
+    return rows
+
+
+def turned(rows: Rows) -> Rows:
+    return list(map(list, zip(*rows, strict=True)))
+
+
+def head(width: int) -> Rows:
+    found = cases("head", width=width)
+    rows = ratios(found, "{rows:,} rows, k={k}")
+    for name in "ours", "SGLang", "vLLM":
+        cells = (f"{run['facts']['scratch_mib'][name]:,}" for run in found)
+        rows.append([f"scratch MiB, {name}", *cells])
+    return [*rows, ["our largest error", *(f"{run['facts']['error']:.1e}" for run in found)]]
+
+
+def decoding(drafts: int) -> Rows:
+    found = cases("decoding", drafts=drafts)
+    rows = ratios(found, "{shape}, temperature {temperature:g}")
+    if drafts:
+        rows.append(["tokens per step", *(str(run["facts"]["tokens_per_step"]) for run in found)])
+    for name in dict.fromkeys(name for run in found for name in run["facts"]["late"]):
+        late = (run["facts"]["late"].get(name, "") for run in found)
+        rows.append([f"tokens late: {name}", *("never" if n is None else str(n) for n in late)])
+    return rows
+
+
+def waits() -> Rows:
+    [run] = cases("operation")
+    return [["Call", "Longest wait, ms"], *([k, str(Figure.of(v))] for k, v in run["ms"].items())]
+
+
+def memory() -> Rows:
+    found = cases("files")
+    names = [f"MiB at {rows}" for rows in found[0]["facts"]["peak_mib"]]
+    cells = ([*run["case"].values(), *map(str, run["facts"]["peak_mib"].values())] for run in found)
+    return [["Input", "Output", *names], *cells]
+
+
+def headline() -> Rows:
+    """On the newest release: our time and stock's, over the same job with nothing asked for."""
+    scoring = cases("scoring", sglang="1.0.1")
+    sampled = cases("decoding", sglang="1.0.1", drafts=0, temperature=1)
+
+    def cells(found: Iterable[Case], ours: str, *theirs: str) -> Iterable[str]:
+        for times in (run["ms"] for run in found):
+            floor = next(iter(times))
+            yield f"**{ratio(times, ours, floor).median:.2f}**"
+            yield f"{min(ratio(times, n, floor).median for n in theirs if n in times):.2f}"
+
+    shapes = [run["case"]["shape"] for run in scoring]
+    budgets = "strict, strict budget", "stock, processor budget"
+    return [
+        ["Job", *(f"{shape}, {side}" for shape in shapes for side in ("ours", "stock"))],
+        ["Scoring, with the top 20", *cells(scoring, "score, k=20", "stock, flat, k=20")],
+        ["Scoring, with no top k", *cells(scoring, "score, k=0", "stock, k=0")],
+        ["Sampling, with the top 20", *cells(sampled, "ours, logprobs", "stock, flat logprobs")],
+        ["Sampling, with thinking budgets", *cells(sampled, "ours, budget", *budgets)],
+    ]
+
+
+TABLES: dict[str, Callable[[], Rows]] = {
+    "headline": headline,
+    "head, 1024": partial(head, 1024),
+    "head, 4096": partial(head, 4096),
+    "scoring": lambda: ratios(cases("scoring"), "{shape}, SGLang {sglang}"),
+    "decoding": partial(decoding, 0),
+    "speculative decoding": partial(decoding, 3),
+    "remasking step": lambda: turned(ratios(cases("remasking_step"), "{logits}: {filters}")),
+    "remasking": lambda: ratios(cases("remasking"), "{shape}, {requests} requests"),
+    "evaluation": lambda: turned(ratios(cases("evaluation"), "{task}", "Task")),
+    "waits": waits,
+    "memory": memory,
 }
-KS = "0", "20", "128"
 
 
-def table(section: str) -> dict[str, dict[str, str]]:
-    """The first row for each k, in a section's first table."""
-    text = (DOCS / "performance.md").read_text().split(f"## {section}\n")[1]
-    lines = text[text.index("\n|") + 1 :].split("\n\n")[0].splitlines()
-    names, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return {row[names.index("k")]: dict(zip(names, row, strict=True)) for row in reversed(rows)}
+def with_tables(page: str) -> str:
+    def table(found: re.Match[str]) -> str:
+        names, *rows = (f"| {' | '.join(row)} |\n" for row in TABLES[found[2]]())
+        return "".join([found[1], names, "|---" * (names.count("|") - 1) + "|\n", *rows])
+
+    return _TABLE.sub(table, page)
 
 
-def main() -> None:
-    figure = Figure((8, 2.6), layout="constrained")
-    for axes, (section, (title, *sides)) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):
-        rows = table(section)
-        for shift, columns, label, colour in zip(
-            (-0.2, 0.2), sides, ("sglang-ext", "stock SGLang"), ("#1f6feb", "#afb8c1"), strict=True
-        ):
-            ms = [
-                min(float(rows[k][c].replace(",", "")) for c in columns if rows[k][c]) for k in KS
-            ]
-            bars = axes.barh(
-                [i + shift for i in range(len(KS))], ms, 0.38, label=label, color=colour
-            )
-            axes.bar_label(bars, [f"{value:,g}" for value in ms], padding=3, fontsize=9)
-        axes.set_yticks(range(len(KS)), [f"k = {k}" for k in KS])
-        axes.set_title(f"{title}, ms", fontsize=10)
+def plot() -> None:
+    from matplotlib import figure
+
+    bars = {
+        "plain prefill": ("prefill", "#57606a"),
+        "sglang-ext": ("score, k=20", "#1f6feb"),
+        "stock SGLang 1.0.1": ("stock, flat, k=20", "#afb8c1"),
+    }
+    found, page = cases("scoring", sglang="1.0.1"), figure.Figure((8, 1.9), layout="constrained")
+    for axes, run in zip(page.subplots(1, len(found), sharey=True), found, strict=True):
+        runs = [run["ms"][name] for name, _ in bars.values()]
+        drawn = axes.barh(list(bars), np.median(runs, 1), color=[c for _, c in bars.values()])
+        axes.bar_label(drawn, [f"{milliseconds(each)} ms" for each in runs], padding=3, fontsize=9)
+        axes.set_title(f"{run['case']['shape']}: 32 x 1,024 tokens, top 20", fontsize=10)
         axes.set_xticks([])
-        axes.margins(x=0.15)
-        axes.invert_yaxis()
+        axes.margins(x=0.25)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=9)
-    figure.savefig(DOCS / "scoring.png", dpi=110)
+    axes.invert_yaxis()
+    page.savefig(DOCS / "scoring.png", dpi=110)
 
 
 if __name__ == "__main__":
-    main()
+    for path in PAGES:
+        path.write_text(with_tables(path.read_text()))
+    plot()

@@ -14,8 +14,9 @@ DATA = Path(__file__).parents[2] / "docs" / "data"
 Case = dict[str, Any]
 
 
-def add_options(parser: argparse.ArgumentParser, rounds: int) -> None:
-    parser.add_argument("--rounds", type=int, default=rounds, help="(default: %(default)s)")
+def add_options(parser: argparse.ArgumentParser, rounds: int | None = None) -> None:
+    if rounds:
+        parser.add_argument("--rounds", type=int, default=rounds, help="(default: %(default)s)")
     parser.add_argument(
         "--data", type=Path, metavar="FOLDER", help="write the runs here, such as docs/data"
     )
@@ -38,9 +39,9 @@ class Results:
     def add(self, case: Case, times: Times, **facts: object) -> None:
         """The first variant is the floor. A new run of a case replaces the stored one."""
         print(f"\n{self.name}: {case}", *(f"\n  {name}: {fact}" for name, fact in facts.items()))
-        floor = next(iter(times))
         for name, runs in times.items():
-            print(f"  {name}: {Figure.of(runs).median:.4g} ms, {ratio(times, name, floor)} x")
+            over_floor = ratio(times, name, next(iter(times)))
+            print(f"  {name}: {Figure.of(runs).median:.4g} ms, {over_floor} x")
         if self.folder is not None:
             kept = [old for old in load(self.name, self.folder) if old["case"] != case]
             new = {"case": case, "setting": self.setting, "facts": facts, "ms": times}

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct: conversations, the recipes of the docs, and our keys on the OpenAI routes."""
+"""SmolLM2-135M-Instruct: conversations, the docs' recipes, and our keys on the OpenAI routes."""
 
 import re
 import shlex
@@ -133,9 +133,8 @@ def dpo_sums(tokenizer, rows):
     from trl import DPOTrainer
 
     options = SimpleNamespace(dataset_num_proc=None, max_length=None)
-    prepared = DPOTrainer._prepare_dataset(
-        SimpleNamespace(_tokenizer=tokenizer), datasets.Dataset.from_list(rows), tokenizer, options, ""
-    )  # fmt: skip
+    trainer, data = SimpleNamespace(_tokenizer=tokenizer), datasets.Dataset.from_list(rows)
+    prepared = DPOTrainer._prepare_dataset(trainer, data, tokenizer, options, "")
     return [
         [pick(reference(SMOL, row["prompt_ids"], ids), ids).sum() for ids in answers]
         for row in prepared
@@ -163,7 +162,7 @@ def test_each_way_to_store_a_pair_gives_trls_sums(run, tokenizer):
 
 
 def follow(heading, url):
-    """Run the blocks of a recipe, in a folder that has the examples. Each must print what it says."""
+    """Run a recipe's blocks in a folder that has the examples. Each must print what it says."""
     shutil.copytree(ROOT / "examples", "examples")
     section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
     printed = ""

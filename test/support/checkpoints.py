@@ -112,11 +112,12 @@ def tiny_qwen2_vl(folder):
         "<|vision_end|>{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}</s>{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"
     )
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
     text = {
         "vocab_size": 1024, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2,
         "num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512,
         "initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]},
+        "rope_parameters": rope,
     }  # fmt: skip
     vision = {"depth": 1, "embed_dim": 64, "hidden_size": 128, "num_heads": 2, "in_chans": 3}
     config = transformers.Qwen2VLConfig(

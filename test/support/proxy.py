@@ -9,7 +9,7 @@ import httpx
 
 @contextlib.contextmanager
 def proxy(target):
-    """`intercept(number, body)` sees each POST. It may give a status, "drop" or a reply's editor."""
+    """`intercept(number, body)` sees each POST. It may give a status, "drop" or an editor."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
