@@ -27,7 +27,10 @@ def generate(engine: Any, **fields: Any) -> list[dict[str, Any]]:
     from sglang.srt.managers.io_struct import GenerateReqInput
 
     replies = engine.tokenizer_manager.generate_request(GenerateReqInput(**fields), None)
-    return engine.loop.run_until_complete(anext(replies))
+    reply = engine.loop.run_until_complete(anext(replies))
+    # Left open, the generator would hold the reply, and free it in the next job's time.
+    engine.loop.run_until_complete(replies.aclose())
+    return reply
 
 
 def _schedule(*args: Any, **kwargs: Any) -> None:

@@ -35,14 +35,14 @@ def make_inputs(rows: int, width: int) -> Inputs:
 
 
 def sglang_path(inputs: Inputs, k: int) -> Callable[[], Any]:
-    """SGLang's own processor, on one request. It ends in Python lists when k is above 0."""
+    """SGLang's own processor, on one request. It ends on the host when k is above 0."""
     from sglang.srt.layers.logits_processor import LogitsMetadata
     from sglang.srt.layers.logprob_processor import InputLogprobProcessor
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
     hidden, weight, targets = inputs
     rows = len(hidden)
-    indices = torch.arange(rows, device="cuda")
+    indices = torch.arange(rows, device=hidden.device)
     metadata = LogitsMetadata(
         ForwardMode.EXTEND,
         extend_return_top_logprob=k > 0,
@@ -100,7 +100,8 @@ def largest_error(inputs: Inputs, k: int) -> float:
     stock = sglang_path(inputs, k)()
     agree(stock.token_logprobs, ours.logprobs)
     if k:
-        agree(torch.tensor(stock.top_logprobs_val[0], device="cuda"), ours.top_logprobs)
+        parts = (torch.as_tensor(rows).view(-1, k) for rows in stock.top_logprobs_val[0])
+        agree(torch.cat([*parts]), ours.top_logprobs.cpu())
     if find_spec("vllm"):
         agree(vllm_path(inputs, k)()[1], torch.cat([ours.logprobs[:, None], ours.top_logprobs], 1))
     return torch.cat([error.flatten() for error in errors]).abs().max().item()
