@@ -12,9 +12,22 @@ import httpx
 import numpy as np
 from bench.servers import launched
 
-KINDS = "scoring", "plain", "guided", "budgeted", "bad", "abandoned"
+KINDS = (
+    "scoring",
+    "plain",
+    "guided",
+    "budgeted",
+    "looping",
+    "conversation",
+    "route",
+    "bad",
+    "abandoned",
+)
 FLAGS = "--max-total-tokens 640 --max-running-requests 16 --chunked-prefill-size 64"
 START, END = 998, 999  # ids that every model has
+MARKERS: dict[str, Any] = {"thinking_start": [START], "thinking_end": [END]}
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+ROLES = "user", "assistant", "user", "assistant"
 
 
 class Call(NamedTuple):
@@ -32,11 +45,20 @@ def make_call(kind: str, random: np.random.Generator) -> Call:
         items = [{"context": context, "continuation": ids(20)} for _ in range(3)]
         options = {"top_k": int(random.integers(4)), "guidance_scale": random.choice([1, 1.5])}
         return Call(kind, "/v1/logprobs", {"items": items} | options)
+    if kind in ("conversation", "route"):
+        turns = [{"role": role, "content": " ".join(map(str, ids(4)))} for role in ROLES]
+        if kind == "conversation":
+            return Call(kind, "/v1/logprobs", {"items": [{"messages": turns}], "top_k": 2})
+        return on_a_route(turns[:3], random)
+    if kind == "looping":
+        keys = MARKERS | {"thinking_loop_repeats": 3, "logprob_arrays": True}
+        loop = {"logit_bias": {"12": 100}, "max_new_tokens": 40, "custom_params": keys}
+        body = {"input_ids": [*ids(9), START, *[12] * 60], "sampling_params": GREEDY | loop}
+        return Call(kind, "/generate", body | {"return_logprob": True})
     if kind == "abandoned" and random.random() < 0.3:
         return Call(kind, "/v1/logprobs", {"items": [{"continuation": ids(90)} for _ in range(20)]})
     guided = {"guidance_scale": random.choice([0.5, 1.5]), "negative_prompt_ids": ids(50)}
-    budget = {"thinking_token_budget": int(random.integers(8))}
-    budget |= {"thinking_start": [START], "thinking_end": [END]}  # type: ignore[dict-item]
+    budget = MARKERS | {"thinking_token_budget": int(random.integers(8))}
     bad = [
         {"guidance_scale": -1},
         {"thinking_end": []},
@@ -49,10 +71,8 @@ def make_call(kind: str, random: np.random.Generator) -> Call:
         "bad": bad,
         "abandoned": [{}, guided, budget],
     }
-    sampling = {
+    sampling = GREEDY | {
         "max_new_tokens": 60 if kind == "abandoned" else int(random.integers(1, 14)),
-        "temperature": 0,
-        "ignore_eos": True,
         "custom_params": choices[kind][random.integers(len(choices[kind]))]
         | {"logprob_arrays": True},
     }
@@ -60,10 +80,22 @@ def make_call(kind: str, random: np.random.Generator) -> Call:
     return Call(kind, "/generate", body | {"logprob_start_len": int(random.choice([-1, 0]))})
 
 
+def on_a_route(messages: list[dict[str, str]], random: np.random.Generator) -> Call:
+    """Guided or not. Its budget binds where a reasoning parser assumes a thought."""
+    keys = MARKERS | {"thinking_token_budget": 2, "guidance_scale": random.choice([1, 1.5])}
+    route, body = [
+        ("/v1/responses", {"input": messages, "max_output_tokens": 8}),
+        ("/v1/messages", {"model": "soak", "messages": messages, "max_tokens": 6}),
+        ("/v1/chat/completions", {"messages": messages, "max_tokens": 6}),
+    ][random.integers(3)]
+    return Call("route", route, {"temperature": 0} | keys | body)
+
+
 class Outcome(NamedTuple):
     status: int
     parts: list[dict[str, Any]]  # each has `token_ids` and `logprobs`
     retractions: int = 0
+    closes: int | None = None
 
 
 async def send(client: httpx.AsyncClient, call: Call) -> Outcome:
@@ -72,15 +104,21 @@ async def send(client: httpx.AsyncClient, call: Call) -> Outcome:
         return Outcome(response.status_code, [])
     if call.route == "/v1/logprobs":
         return Outcome(response.status_code, response.json()["results"])
+    if call.kind == "route":  # its text cannot tell a near tie from a fault
+        [reply] = response.json().get("choices", [response.json()])
+        return Outcome(response.status_code, [], closes=reply["thinking_forced"])
     meta = response.json()["meta_info"]
-    return Outcome(
-        response.status_code, list(meta["logprob_arrays"].values()), meta["num_retractions"]
-    )
+    outcome = Outcome(200, list(meta["logprob_arrays"].values()), meta["num_retractions"])
+    if call.kind == "looping":  # the place of its close depends on the steps in flight
+        ids = outcome.parts[1]["token_ids"]
+        is_right = ids.count(END) == meta["thinking_forced"] == 1 and set(ids) == {12, END}
+        return outcome._replace(status=200 if is_right else 500, parts=[])
+    return outcome
 
 
 def difference(found: Outcome, solo: Outcome) -> float:
     """The largest gap in logprobs. A near tie may part two greedy runs, and they end there."""
-    if found.status != solo.status:
+    if (found.status, found.closes) != (solo.status, solo.closes):
         return np.inf
     gaps = [0.0]
     for ours, theirs in zip(found.parts, solo.parts, strict=True):
@@ -143,7 +181,7 @@ async def leftovers(client: httpx.AsyncClient) -> list[str]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--port", type=int, default=30000)
     parser.add_argument("--flags", default="", help="further flags for the server")
     parser.add_argument("--api-key", help="the key of the server at --url, or its admin key")

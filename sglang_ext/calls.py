@@ -30,15 +30,17 @@ LARGEST = Limits(MAX_ITEMS, MAX_ITEMS, MAX_TOKENS, MAX_VALUES)
 STREAMED = Limits(8, 512, 1 << 20, 1 << 23)
 
 
-def size(value: object, unit: int = 1) -> int:
+def size(value: object, unit: int = 1, image_unit: int = _IMAGE_BYTES) -> int:
     """About the most tokens that an item, or a part of one, can have: one for each byte."""
     if isinstance(value, str):
         return len(value.encode(errors="replace")) // unit + 1
     if isinstance(value, Mapping):
-        return sum(size(v, _IMAGE_BYTES if k in _IMAGE_KEYS else unit) for k, v in value.items())
+        return sum(
+            size(v, image_unit if k in _IMAGE_KEYS else unit, image_unit) for k, v in value.items()
+        )
     if isinstance(value, list | tuple):
         nested = value and isinstance(value[0], str | Mapping | list | tuple)
-        return sum(size(part, unit) for part in value) if nested else len(value)
+        return sum(size(part, unit, image_unit) for part in value) if nested else len(value)
     return value.size if isinstance(value, np.ndarray) else 1
 
 

@@ -4,7 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+)
 
 PRIVATE_PREFIX = "_ext_"
 DIFFUSION_KEYS = frozenset(
@@ -13,6 +21,9 @@ DIFFUSION_KEYS = frozenset(
         "block_length", "return_unmask_steps",
     }
 )  # fmt: skip
+
+# Before a marker is tokenized or matched. `layers.thinking.rules` has the limits in tokens.
+_MARKER_LENGTH, _MAX_EXITS = 4096, 62
 
 Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 GuidanceScale = Annotated[float, Field(ge=0, le=100, allow_inf_nan=False)]
@@ -47,6 +58,8 @@ def _ids(value: object) -> list[int]:
 def _marker(value: object) -> str | list[int]:
     if not value or not isinstance(value, str | list | tuple):
         raise ValueError("must be text or token ids, and not empty")
+    if len(value) > _MARKER_LENGTH:
+        raise ValueError(f"has {len(value)} characters or ids, and the limit is {_MARKER_LENGTH}")
     return _text(value) if isinstance(value, str) else _ids(value)
 
 
@@ -55,7 +68,15 @@ def _exits(value: object) -> list[str | list[int]]:
         _is_id(marker) or isinstance(marker, str) for marker in value
     ):
         raise ValueError("must be a list of texts, or of single token ids")
+    if len(value) > _MAX_EXITS:
+        raise ValueError(f"has {len(value)} markers, and the limit is {_MAX_EXITS}")
     return [[marker] if _is_id(marker) else _marker(marker) for marker in value]
+
+
+def _repeats(value: int) -> int:
+    if value in (1, 2):
+        raise ValueError("must be 0, or at least 3")
+    return value
 
 
 Marker = Annotated[str | list[int] | None, PlainValidator(_marker)]
@@ -78,6 +99,7 @@ class Params(StrictModel):
     negative_prompt_ids: Annotated[list[int] | None, PlainValidator(_ids)] = None
 
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**63)
+    thinking_loop_repeats: Annotated[int, AfterValidator(_repeats)] = Field(0, ge=0, lt=2**31)
     thinking_start: Marker = None
     thinking_end: Marker = None
     thinking_close: Marker = None
@@ -93,6 +115,7 @@ class Params(StrictModel):
 
 DEFAULTS = Params.model_validate({})
 PUBLIC_KEYS = frozenset({"negative_messages", *Params.model_fields})
+THINKING_KEYS = frozenset(key for key in PUBLIC_KEYS if key.startswith("thinking_"))
 
 
 def parse(custom_params: Mapping[str, Any] | None) -> Params:

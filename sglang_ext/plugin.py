@@ -66,9 +66,9 @@ def _register_features() -> None:
     api.SchedulerOutputStreamer.has_additional_customized_info = True
     api.algo_name_to_cls["Remasking"] = Remasking
     # A request that uses none of our features keeps these defaults, and costs us nothing.
-    api.Req.ext_state = None
-    api.GenerateReqInput.ext_origin = req_state.Origin()
-    api.GenerateReqInput.ext_asked = req_state.Asked()
+    api.Req.ext_state = api.ScheduleBatch.ext_step = None
+    api.GenerateReqInput.ext_origin = req_state.NO_ORIGIN
+    api.GenerateReqInput.ext_asked = req_state.NOT_ASKED
     routes.add_routes()
     # SGLang's extra HTTP workers load no plugins, only this module.
     os.environ.setdefault("SGLANG_HTTP_SERVER_APP_PATH", "sglang_ext.srt.compat.worker_app:app")

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, Self, TypeGuard
 
+import msgspec
 import numpy as np
 from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema, model_validator
 
 from sglang_ext import wire
-from sglang_ext.calls import MAX_ITEMS
+from sglang_ext.calls import MAX_ITEMS, MAX_TOKENS, TooLarge
 from sglang_ext.params import GuidanceScale, StrictModel, Temperature, describe
 
 MAX_TOP_K = 1024
@@ -133,6 +134,22 @@ class ScoreRequest(StrictModel):
     routed_dp_rank: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
+
+
+def decode(body: bytearray) -> object:
+    """Count first: as Python's objects, a body's lists can take twenty times its bytes."""
+    most = MAX_TOKENS + 64 * MAX_ITEMS
+    # An item's negative context may double its ids. Only candidates can be more.
+    if body.count(b"[") + body.count(b"{") > most or (
+        body.count(b",") > 2 * most and b'"candidate_ids"' not in body
+    ):
+        raise TooLarge(
+            f"the call is past its limit of {MAX_TOKENS} tokens, or of {MAX_ITEMS} items"
+        )
+    try:
+        return msgspec.json.decode(body)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"the body is not valid JSON: {error}") from None
 
 
 def parse_request(body: object) -> ScoreRequest:

@@ -109,6 +109,31 @@ def test_the_cpu_platform_stands_aside(monkeypatch):
     assert platform.activate() is None
 
 
+def test_a_card_that_torch_cannot_use_is_warned_of_once(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(platform, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    for name, vendor, kind in ("display", "0x1234", "0x030000"), ("gpu", "0x10de", "0x030200"):
+        assert not caplog.records
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vendor").write_text(f"{vendor}\n")
+        (tmp_path / name / "class").write_text(f"{kind}\n")
+        assert platform.activate() and platform.activate()
+    assert caplog.text.count("an NVIDIA GPU that PyTorch cannot use") == 1
+
+
+def test_a_prompt_whose_ids_come_later_is_not_empty():
+    """Under `--language-only`, the scheduler gets a prompt with images from the encoder."""
+    from sglang_ext.srt.managers.tokenizer.validation import _check_prompt
+
+    absent = "input_ids input_embeds mm_inputs positional_embed_overrides session_params"
+    request = SimpleNamespace(**dict.fromkeys(absent.split()), need_wait_for_mm_inputs=True)
+    _check_prompt(request, 10)
+    request.need_wait_for_mm_inputs = False
+    with pytest.raises(ValueError, match="empty"):
+        _check_prompt(request, 10)
+
+
 def test_only_a_plain_head_is_fused():
     from sglang.srt.layers.logits_processor import LogitsProcessor
 

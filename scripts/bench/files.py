@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+import transformers
 
 from bench import results
-from bench.models import write_model
 from bench.servers import launched
 
 ROWS, PADDING = 3000, 4096
@@ -45,6 +45,17 @@ def write(path: Path, count: int) -> None:
             table.writerows([rows[0].keys(), *(row.values() for row in rows)])
 
 
+def small_model(folder: Path) -> str:
+    """Only the command is measured, so its server has the least model that reads the rows."""
+    tokenizer = transformers.GPT2Tokenizer({"a": 0, "b": 1, "<|endoftext|>": 2}, [])
+    tokenizer.save_pretrained(folder)
+    transformers.LlamaConfig(
+        vocab_size=3, hidden_size=64, intermediate_size=64, num_hidden_layers=1,
+        num_attention_heads=1, architectures=["LlamaForCausalLM"],
+    ).save_pretrained(folder)  # fmt: skip
+    return str(folder)
+
+
 def peak_mib(url: str, count: int, reads: str, writes: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         write(source := Path(folder, f"in.{reads}"), count)
@@ -70,7 +81,7 @@ def main() -> None:
     found = results.Results("files", args.data)
     with (
         tempfile.TemporaryDirectory() as folder,
-        launched(write_model(Path(folder), "tiny"), args.port, "--load-format dummy") as url,
+        launched(small_model(Path(folder)), args.port, "--load-format dummy") as url,
     ):
         for reads, writes in FORMATS.items():
             small, large = (peak_mib(url, count, reads, writes) for count in (ROWS, 10 * ROWS))

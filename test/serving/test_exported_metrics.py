@@ -1,4 +1,4 @@
-"""`--export-metrics-to-file` writes each reply's `meta_info` as a line of JSON."""
+"""`--export-metrics-to-file` writes each reply's `meta_info` as a line of JSON. Dumps pickle it."""
 
 import json
 import time
@@ -20,10 +20,14 @@ def soon(read):
     return found
 
 
-def test_exported_metrics_and_the_log_hold_arrays_and_lists(tiny, tmp_path):
+def test_exported_metrics_and_the_log_hold_arrays_and_lists(tiny, tmp_path, tmp_path_factory):
+    dumps = tmp_path_factory.mktemp("dumps")
     flags = f"--export-metrics-to-file --export-metrics-to-file-dir {tmp_path}"
     flags += " --log-requests --log-requests-level 3"
     with serve(tiny, f"--skip-tokenizer-init {flags}") as server:
+        server.post(
+            "/configure_logging", dump_requests_folder=str(dumps), dump_requests_threshold=2
+        )
         server.score([5], [6, 7], top_k=2)
         reply = server.generate(**REQUEST, rid="last")
 
@@ -34,6 +38,8 @@ def test_exported_metrics_and_the_log_hold_arrays_and_lists(tiny, tmp_path):
         *_, scored, listed = map(json.loads, soon(exported))
         rows = [list(map(tuple, row)) for row in reply["meta_info"]["output_top_logprobs"]]
         assert f"'output_top_logprobs': {rows}" in server.log()
+        dump = soon(lambda: b"".join(path.read_bytes() for path in dumps.glob("*.pkl")))
+    assert b"GenerateReqInput" in dump and b"sglang_ext" not in dump  # it opens without the plugin
     check_reply(tiny, REQUEST, reply)
     assert listed["input_top_logprobs"] == reply["meta_info"]["input_top_logprobs"]
     arrays = wire.decode_arrays(scored["logprob_arrays"]["prompt"])

@@ -60,6 +60,7 @@ def test_a_decoding_step_makes_no_host_sync(width):
     from sglang_ext.srt.managers.io_struct import LogprobRequest
     from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
     from sglang_ext.srt.managers.scheduler.req_state import LogprobState, OutputRecords
+    from sglang_ext.srt.managers.scheduler.step import Plan, Step
 
     def req(k):
         asked = LogprobRequest(top_k=k, candidate_ids=[3])
@@ -67,7 +68,7 @@ def test_a_decoding_step_makes_no_host_sync(width):
         state, greedy = SimpleNamespace(logprobs=logprobs), SimpleNamespace(top_k=1)
         return SimpleNamespace(ext_state=state, output_ids=[], sampling_params=greedy)
 
-    reqs = [req(20), req(0)]
+    reqs, step = [req(300), req(0)], Step(Plan(), False, False, False)
     logits = torch.randn(2 * width, 151936, device="cuda")
     tokens = rows = torch.arange(2 * width, dtype=torch.int32, device="cuda")
     accepted = (
@@ -75,10 +76,11 @@ def test_a_decoding_step_makes_no_host_sync(width):
     )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        deliver = OutputLogprobs.of(reqs, logits.device).record(logits, tokens, accepted)
+        step.add(OutputLogprobs.of(reqs, logits.device).record(logits, tokens, accepted))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
-    deliver()
+    for deliver in step.deliveries:
+        deliver()
     found = record_layout.unpack(reqs[1].ext_state.logprobs.output.data, 0, 1)["logprobs"]
     torch.testing.assert_close(torch.tensor(found), logits.log_softmax(1).diagonal()[width:].cpu())

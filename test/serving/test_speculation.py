@@ -13,9 +13,10 @@ from support.budgeted import (
     check_budgets_by_ids,
 )
 from support.checkpoints import END_THINK, THINK, tiny_llama
-from support.drafts import FAVOURITE, block_draft, random_eagle3
+from support.drafts import FAVOURITE, block_draft, random_eagle, random_eagle3
 from support.guided import check_guided_scoring, guided
 from support.harness import BEFORE_1_0, GPU, RETRACT, SMOL, generation, serve
+from support.looping import check_loops
 from support.probes import TWINS, check_twins
 from support.scored import (
     arrays_of,
@@ -111,6 +112,9 @@ class TestTinyModel:
     def test_budgets_beside_a_request_without_one(self, server, tiny):
         check_budgets_by_ids(server, tiny)
 
+    def test_loops_are_ended(self, server):
+        assert min(tally(check_loops(server))) > 0
+
     def test_a_budget_with_a_grammar(self, server):
         check_budget_with_a_grammar(server)
 
@@ -175,10 +179,11 @@ def test_drafts_in_blocks(algorithm, tmp_path):
         check_twins(server, "speculative step", "budget")
 
 
-def test_eagle3_gets_its_hidden_states_beside_prompt_logprobs(tmp_path):
+@pytest.mark.parametrize(("name", "make"), [("EAGLE", random_eagle), ("EAGLE3", random_eagle3)])
+def test_eagle_gets_its_hidden_states_beside_prompt_logprobs(name, make, tmp_path):
     target = tiny_llama(tmp_path / "target", num_hidden_layers=8)
-    draft = f"--speculative-draft-model-path {random_eagle3(tmp_path / 'draft', target)}"
-    with serve(target, f"{TINY} --speculative-algorithm EAGLE3 {draft} {CHAIN}") as server:
+    draft = f"--speculative-draft-model-path {make(tmp_path / 'draft', target)}"
+    with serve(target, f"{TINY} --speculative-algorithm {name} {draft} {CHAIN}") as server:
         request = {
             "input_ids": random_ids(20, 0),
             "new": 8,
@@ -186,6 +191,9 @@ def test_eagle3_gets_its_hidden_states_beside_prompt_logprobs(tmp_path):
             "top_logprobs_num": 3,
         }
         reply = server.generate(**request)
+        check_mixed(server, target, count=7, new=6)
+        check_budgets_by_ids(server, target)
+        check_guided_scoring(server, target)
     check_reply(target, request, reply)
     assert tally([reply["meta_info"]])[1] > 0
 

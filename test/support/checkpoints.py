@@ -49,6 +49,28 @@ def tiny_tokenizer():
     )
 
 
+def tiny_reasoner(folder):
+    """With Llama 2's kind of tokenizer, and a template that leaves `<think>` to the model.
+
+    Left alone, it writes only letters, digits and spaces, and so never ends a thought.
+    """
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        tiny_llama(folder, max_position_embeddings=2048)
+    )
+    tokenizer = llama2_tokenizer()
+    for piece, token in tokenizer.get_vocab().items():
+        model.lm_head.weight.data[token] *= piece.replace("▁", "a").isalnum()
+    model.save_pretrained(folder)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:"
+        "{% if enable_thinking is defined and enable_thinking is false %}<think></think>{% endif %}"
+        "{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def tiny_sdar(folder):
     """An SDAR checkpoint, and the same weights as transformers' Qwen3.
 

@@ -35,6 +35,14 @@ def random_eagle3(folder, target):
     return _save(folder, config, {name: torch.randn(shape) / 20 for name, shape in shapes.items()})
 
 
+def random_eagle(folder, target):
+    config = load(target).config.to_dict() | {"num_hidden_layers": 1}
+    config |= {"architectures": ["LlamaForCausalLMEagle"]}
+    shapes = {"fc": (256, 512)} | _layer("layers.0", 256)
+    torch.manual_seed(0)
+    return _save(folder, config, {name: torch.randn(shape) / 20 for name, shape in shapes.items()})
+
+
 def block_draft(folder, algorithm):
     """A target, and a DFLASH or DSPARK draft whose layer does nothing.
 

@@ -44,6 +44,7 @@ def child_env(**extra):
         "sdar",
         "dflash",
         "dspark",
+        "llama_eagle",
     }
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     # Where SGLang has it, this checks at each step that every request is in its proper list.

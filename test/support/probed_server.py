@@ -1,7 +1,8 @@
 """`sglang.launch_server`, with probes in its scheduler, which print what they see.
 
 PROBE=twins runs each kernel's PyTorch twin on the very tensors that the kernel gets, and
-PROBE=memory reports the allocator's peak around the fused head.
+PROBE=memory reports the allocator's peak around the fused head. Under PROBE=broken, each warm-up of
+a kernel fails. Under PROBE=absent, only the first process has the plugin.
 """
 
 import copy
@@ -93,6 +94,10 @@ def peak_memory(original, *args, **kwargs):
     return found
 
 
+def broken(*_):
+    raise RuntimeError("no kernel image is available")
+
+
 PROBES = {
     "twins": [
         (layers, "fused_logprobs", head),
@@ -102,6 +107,8 @@ PROBES = {
         (Unmasker, "__call__", unmask),
     ],
     "memory": [(layers, "fused_logprobs", peak_memory)],
+    "broken": [(owner, "warm_up", broken) for owner in (records, guidance, BudgetTable)],
+    "absent": [],
 }
 # SGLang's processes import this module anew, as their main module.
 for owner, name, probe in PROBES[os.environ["PROBE"]]:
@@ -109,4 +116,9 @@ for owner, name, probe in PROBES[os.environ["PROBE"]]:
     setattr(owner, name, lambda *args, probed=probed, **kwargs: probed(*args, **kwargs))
 
 if __name__ == "__main__":
+    if os.environ["PROBE"] == "absent":
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+        os.environ["SGLANG_EXT_DISABLE"] = "1"
     runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -1,6 +1,7 @@
 """What we import from SGLang under the same name in every release."""
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.distributed.parallel_state import get_world_group
 from sglang.srt.dllm.algorithm import algo_name_to_cls
 from sglang.srt.dllm.algorithm.base import DllmAlgorithm
 from sglang.srt.entrypoints import http_server
@@ -10,6 +11,7 @@ from sglang.srt.entrypoints.openai.serving_chat import (
     normalize_tool_content,
 )
 from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
+from sglang.srt.entrypoints.openai.utils import token_id_to_bytes
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
@@ -35,6 +37,7 @@ from sglang.srt.multimodal.processors.transformers_auto import TransformersAutoM
 from sglang.srt.parser.jinja_template_utils import process_content_for_template_format
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from sglang.srt.parser.template_manager import TemplateManager
+from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import (
     get_disagg,
     get_exec,

@@ -7,8 +7,11 @@ SCHEDULER = "srt.managers.scheduler.Scheduler"
 COMPONENTS = "srt.managers.scheduler_components"
 _TOKENIZER = "srt.managers.tokenizer_manager.TokenizerManager"
 _INPUT = "srt.managers.io_struct.GenerateReqInput"
-_CHAT = "srt.entrypoints.openai.serving_chat.OpenAIServingChat"
-_COMPLETION = "srt.entrypoints.openai.serving_completions.OpenAIServingCompletion"
+_OPENAI = "srt.entrypoints.openai"
+_CHAT = f"{_OPENAI}.serving_chat.OpenAIServingChat"
+_COMPLETION = f"{_OPENAI}.serving_completions.OpenAIServingCompletion"
+_RESPONSES = f"{_OPENAI}.serving_responses"
+_PIPELINE = "srt.managers.scheduler_pp_mixin"
 _STREAMER = f"{COMPONENTS}.output_streamer.SchedulerOutputStreamer"
 _LISTS = f"{COMPONENTS}.logprob_result_processor.SchedulerLogprobResultProcessor"
 _EXPORTER = "srt.observability.request_metrics_exporter.RequestMetricsExporter"
@@ -19,9 +22,18 @@ _LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
 # These hooks are under `sglang_ext.srt.hooks`.
 FEATURE_HOOKS = {
     "srt.parser.template_manager.TemplateManager.initialize_templates": "request.attach_scorer",
-    f"{_CHAT}._convert_to_internal_request": "request.convert_openai",
-    f"{_COMPLETION}._convert_to_internal_request": "request.convert_openai",
-    "srt.entrypoints.http_server.serve_generate_request": "request.handle_generate",
+    "srt.server_args.PortArgs.init_new": "launch.make_ports",
+    "srt.entrypoints.api_contract.generate_contract_error": "routes.check_generate",
+    "srt.entrypoints.http_server.serve_generate_request": "routes.handle_generate",
+    f"{_OPENAI}.serving_base.OpenAIServingBase.handle_request": "routes.handle_openai",
+    f"{_CHAT}._convert_to_internal_request": "routes.convert_openai",
+    f"{_COMPLETION}._convert_to_internal_request": "routes.convert_openai",
+    f"{_RESPONSES}.OpenAIServingResponses.create_responses": "routes.handle_responses",
+    "srt.entrypoints.anthropic.serving.AnthropicServing.handle_messages": "routes.handle_messages",
+    f"{_TOKENIZER}.generate_request": "routes.generate",
+    f"{_OPENAI}.utils.to_openai_style_logprobs": "routes.completion_logprobs",
+    f"{_CHAT}._build_token_logprobs_from_raw": "routes.chat_logprobs",
+    f"{_RESPONSES}._build_output_text_logprobs": "routes.response_logprobs",
     f"{_INPUT}.normalize_batch_and_arguments": "request.normalize",
     f"{_INPUT}.__getitem__": "request.pick",
     f"{_TOKENIZER}._validate_one_request": "request.validate",
@@ -41,6 +53,9 @@ FEATURE_HOOKS = {
     "srt.model_executor.model_runner.ModelRunner.sample": "sample.guide",
     "srt.layers.sampler.Sampler.forward": "sample.sample",
     f"{_LOGPROBS}.OutputLogprobProcessor.compute_logprobs": "sample.exact_logprobs",
+    f"{SCHEDULER}._pp_prepare_tensor_dict": "pipeline.send",
+    f"{SCHEDULER}._pp_prep_batch_result": "pipeline.receive",
+    f"{_PIPELINE}._pp_can_skip_output_comm": "pipeline.can_skip",
     f"{SCHEDULER}.process_batch_result": "result.collect",
     f"{_LISTS}.add_input_logprob_return_values": "result.list_prompt",
     f"{_STREAMER}.stream_output": "result.stream",

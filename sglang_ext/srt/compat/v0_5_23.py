@@ -23,6 +23,7 @@ FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     f"{_BATCH}.ScheduleBatch._get_decode_retraction_order": "schedule.retraction_order",
     f"{_BATCH}.ScheduleBatch.retract_decode": "schedule.retract",
     "srt.speculative.eagle_utils.eagle_sample": "verify.accept_tree",
+    "srt.entrypoints.grpc_bridge.RuntimeHandle._run_openai_request": "routes.handle_grpc",
 }
 
 # Those whose verification we hook.

@@ -1,6 +1,7 @@
 """One module per seam of SGLang. Each target is hooked once, and `srt.compat` lists them all.
 
-`request` and `reply` run in the tokenizer manager, and the others in the scheduler.
+`routes`, `request` and `reply` run in the tokenizer manager, `launch` as a server starts, and
+the others in the scheduler.
 """
 
 from collections.abc import Callable

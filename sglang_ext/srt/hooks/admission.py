@@ -10,7 +10,7 @@ from sglang_ext.params import PUBLIC_KEYS
 from sglang_ext.srt.compat.api import Req, Scheduler, TokenizedGenerateReqInput
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import REQUEST_KEY, ExtRequest
-from sglang_ext.srt.managers.scheduler import lm_head, logprob_owner
+from sglang_ext.srt.managers.scheduler import lm_head, logprob_owner, thinking, warm_up
 from sglang_ext.srt.managers.scheduler.guidance import admission as guidance
 from sglang_ext.srt.managers.scheduler.remasking import admission as remasking
 from sglang_ext.srt.managers.scheduler.req_state import ExtState
@@ -21,7 +21,7 @@ def start(original: Original, scheduler: Scheduler) -> None:
     original(scheduler)
     Runtime.current = Runtime(scheduler)
     if scheduler.is_generation:
-        Runtime.current.warm_up()
+        warm_up.run(Runtime.current)
 
 
 def describe(original: Original, scheduler: Scheduler, request: Any) -> Any:
@@ -100,8 +100,8 @@ def _accept(req: Req) -> str | None:
     runtime, asked = Runtime.current, req.ext_state.asked
     if asked.remasking is not None:
         return f"{asked.remasking.first_key} needs --dllm-algorithm Remasking"
-    if asked.budget is not None and (conflict := runtime.capabilities.budget_conflict):
-        return f"thinking_token_budget cannot be combined with {conflict}"
+    if asked.budget and (refusal := thinking.accept(req, runtime.capabilities.budget_conflict)):
+        return refusal
     if req.ext_state.is_item:
         req.ext_state.shared = asked.logprobs.start
     if asked.logprobs and (

@@ -5,7 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from sglang_ext.srt.compat.api import LogprobResult, ScheduleBatch, Scheduler, wrap_delayed_sample
+from sglang_ext.srt.compat.api import (
+    LogprobResult,
+    ScheduleBatch,
+    Scheduler,
+    get_serving,
+    wrap_delayed_sample,
+)
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.scheduler import lm_head, prompt_logprobs
 from sglang_ext.srt.managers.scheduler.req_state import logprobs_of, wanted_from
@@ -17,6 +23,8 @@ def prepare_prefill(original: Original, batch: ScheduleBatch) -> None:
     """Have SGLang bring the rows that we score to its head, for this one pass."""
     for req in filter(logprobs_of, batch.reqs):
         req.logprob_start_len = start = wanted_from(req)
+        if start >= 0:
+            req.ext_state.logprobs.weight_versions.add(get_serving().weight_version)
         batch.return_logprob |= 0 <= start < req.extend_end
     original(batch)
 
@@ -28,9 +36,11 @@ def run_batch(
     if not any(plan := runtime.plan(batch)):
         return original(scheduler, batch, *args, **kwargs)
     theirs = batch.return_logprob and any(req.return_logprob for req in batch.reqs)
-    step = Step(plan, runtime.capabilities.deterministic, theirs)
+    step = Step(plan, runtime.capabilities.deterministic, theirs, runtime.pipelined)
     result = step.run(original, scheduler, batch, *args, **kwargs)
     result.ext_step, batch.return_logprob = step, theirs
+    if step.pipelined:
+        batch.ext_step = step
     wrap_delayed_sample(result, lambda sample: partial(step.run, sample))
     return result
 
@@ -51,7 +61,7 @@ def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[Log
         and not (prompts.shares_batch or step.deterministic)
         and lm_head.is_fusable(owner, head)
     ):
-        step.deliveries += prompt_logprobs.score_fused(groups, states, others, owner, head)
+        step.add(prompt_logprobs.score_fused(groups, states, others, owner, head))
         sampled = states[call["sample_indices"]]
         return LogprobResult(), get_logits(sampled, head, metadata, use_logits_buffer=False)
 
@@ -60,5 +70,5 @@ def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[Log
     if not prompts.shares_batch:
         call["logits_metadata"] = prompt_logprobs.without_rows(metadata)
     result = original(processor, **call)
-    step.deliveries += reader.deliveries()
+    step.add(reader.results())
     return result

@@ -1,24 +1,54 @@
 """The tokenizer manager, as results come back: from the scheduler's message to `meta_info`."""
 
+from http import HTTPStatus
 from typing import Any
 
 from sglang_ext import wire
 from sglang_ext.srt.compat.api import ReqState, TokenizerManager, new_output_ids, unwrap_from_pickle
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import RESULT_KEY
-from sglang_ext.srt.managers.tokenizer import json_pieces, logprob_arrays, logprob_lists, thinking
-from sglang_ext.srt.managers.tokenizer.req_state import received
+from sglang_ext.srt.managers.tokenizer import (
+    json_pieces,
+    logprob_arrays,
+    logprob_lists,
+    openai_logprobs,
+    thinking,
+)
+from sglang_ext.srt.managers.tokenizer.req_state import NOT_ASKED, Asked, received
+from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
 
 def receive(original: Original, manager: TokenizerManager, recv_obj: Any) -> Any:
     info = unwrap_from_pickle(getattr(recv_obj, "customized_info", None))
+    results = info and info.pop(RESULT_KEY, None)
     if info is not None:
-        for row, result in enumerate(info.pop(RESULT_KEY, ())):
-            if result is not None and (state := manager.rid_to_state.get(recv_obj.rids[row])):
-                received(state).add(result)
-                thinking.count_closes(state, new_output_ids(recv_obj, row))
         recv_obj.customized_info = info  # even if it is empty, so that SGLang calls `annotate`
+    for row, state in enumerate(map(manager.rid_to_state.get, recv_obj.rids)):
+        if state is None or not (asked := getattr(state.obj, "ext_asked", None)):
+            continue
+        if results and (result := results[row]) is not None:
+            received(state).add(result)
+            if result.budgeted:
+                thinking.count_closes(state, result.closes, new_output_ids(recv_obj, row))
+        elif asked is not NOT_ASKED and not hasattr(state, "ext_received"):
+            _fail_if_ignored(manager, recv_obj, row, asked)
     return original(manager, recv_obj)
+
+
+def _fail_if_ignored(manager: TokenizerManager, recv_obj: Any, row: int, asked: Asked) -> None:
+    """The request's first output has no result of ours, so its scheduler lacks the plugin."""
+    reason = recv_obj.finished_reasons[row]
+    if not asked.message.needs_plugin or (reason and reason["type"] == "abort"):
+        return
+    if reason is None:
+        manager.abort_request(recv_obj.rids[row])
+    keys = ", ".join(sorted(asked.params.model_fields_set))
+    recv_obj.finished_reasons[row] = {
+        "type": "abort",
+        "message": f"{keys} cannot be served: this server's scheduler runs without sglang-ext",
+        "status_code": HTTPStatus.BAD_REQUEST,
+        "err_type": "BadRequestError",
+    }
 
 
 def annotate(
@@ -32,7 +62,7 @@ def annotate(
     original(manager, meta_info, state, *args, **kwargs)
     if (held := getattr(state, "ext_received", None)) is None:
         return
-    if held.budget is not None:
+    if held.forced is not None:
         meta_info["thinking_forced"] = held.forced
     if held.unmask_steps is not None:
         meta_info["first_unmask_steps"] = held.unmask_steps[_stream_start(manager, state) :]
@@ -58,7 +88,7 @@ def add_logprobs(
     if origin.in_pieces and not finished:
         return
     if not as_arrays or origin.openai:
-        tokenizer = manager.tokenizer if return_text_in_logprobs else None
+        tokenizer = manager.tokenizer if return_text_in_logprobs and not origin.openai else None
         lazy = origin.in_pieces and not logprob_lists.are_recorded(manager)
         tables = logprob_lists.fill(state, tokenizer, lazy)
         original(
@@ -66,6 +96,8 @@ def add_logprobs(
             return_text_in_logprobs, finished,
         )  # fmt: skip
         meta_info.update(tables)
+        if origin.openai and manager.tokenizer is not None:
+            openai_logprobs.respell(state, spelling_of(manager.tokenizer))
     if as_arrays and (finished or state.obj.stream):
         start = _stream_start(manager, state)
         meta_info["logprob_arrays"] = logprob_arrays.reply(state, start)

@@ -2,21 +2,12 @@
 
 from typing import Any
 
-from fastapi import Request
-
 from sglang_ext import params
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import REQUEST_KEY
-from sglang_ext.srt.managers.tokenizer import (
-    json_pieces,
-    message,
-    openai,
-    router,
-    routes,
-    validation,
-)
-from sglang_ext.srt.managers.tokenizer.req_state import Asked, Origin
+from sglang_ext.srt.managers.tokenizer import message, router, validation
+from sglang_ext.srt.managers.tokenizer.req_state import Asked
 from sglang_ext.srt.managers.tokenizer.score_service import Scorer
 
 
@@ -31,28 +22,8 @@ def attach_scorer(
     tokenizer_manager.ext_scorer = Scorer(tokenizer_manager, templates)
 
 
-def convert_openai(
-    original: Original, route: Any, request: Any, raw_request: Request | None = None
-) -> tuple[GenerateReqInput, Any]:
-    # FastAPI has parsed the body by now. A caller from within the process has none.
-    body = getattr(raw_request, "_json", {})
-    origin = openai.adapt(request, body, route.tokenizer_manager.ext_scorer.encoder)
-    obj, request = original(route, request, raw_request)
-    obj.ext_origin = origin
-    return obj, request
-
-
-async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
-    if (call := router.scoring_call(obj)) is not None:
-        return await routes.answer(call, request)
-    if obj.return_logprob and not obj.stream:
-        obj.ext_origin = Origin(in_pieces=True)
-        return await json_pieces.with_pieces(original(obj, request))
-    return await original(obj, request)
-
-
 def normalize(original: Original, obj: GenerateReqInput) -> None:
-    router.restore_keys(obj)
+    router.add_keys(obj, router.take_keys(obj))
     original(obj)
     validation.check_batch_lengths(obj)
 
@@ -95,8 +66,8 @@ def tokenized(
         return request
     custom, origin = request.sampling_params.custom_params, obj.ext_origin
     keys = origin.params or params.parse(custom)
-    validation.check_request(obj, request, keys, manager.model_config.vocab_size)
-    if keys is not params.DEFAULTS or request.return_logprob:
+    validation.check_request(obj, request, keys, manager.model_config)
+    if keys is not params.DEFAULTS or request.return_logprob or origin.budget_tokens:
         obj.ext_asked = Asked(keys, asked := message.build(keys, origin, request, manager))
         request.sampling_params.custom_params = (custom or {}) | {REQUEST_KEY: asked.encode()}
     return request

@@ -20,8 +20,9 @@ def can_emit_early(original: Original, processor: Any, result: Any, batch: Sched
 
 def collect(original: Original, scheduler: Scheduler, batch: ScheduleBatch, result: Any) -> Any:
     if deliveries := _deliveries(result):
-        # SGLang is about to wait for its own copies, which were queued after ours.
-        (result.copy_done or scheduler.device_module).synchronize()
+        if not result.ext_step.pipelined:
+            # SGLang is about to wait for its own copies, which were queued after ours.
+            (result.copy_done or scheduler.device_module).synchronize()
         for deliver in deliveries:
             deliver()
         deliveries.clear()
@@ -52,5 +53,8 @@ def send_abort(original: Original, scheduler: Scheduler, message: Any, req: Req)
 
 def send(original: Original, streamer: Any, reqs: list[Req]) -> dict[str, list[Any]]:
     info = original(streamer, reqs)
-    results = [req.ext_state and req.ext_state.take_result(req.send_token_offset) for req in reqs]
+    results = [
+        req.ext_state and req.ext_state.take_result(req.output_ids, req.send_token_offset)
+        for req in reqs
+    ]
     return info | {RESULT_KEY: results} if any(results) else info

@@ -47,18 +47,19 @@ def sample(
     if budgets or outputs:
         sampling_info = finish_logits(sampler, logits, sampling_info)
     if budgets:
+        step.add(budgets.cut_loops())
         budgets.force(logits, step.input_ids)
     if outputs is None or step.deterministic:  # there, `exact_logprobs` takes SGLang's own
         return draw(step.sglang_logprobs or outputs is not None)
     if not is_all_greedy(sampling_info):  # sampling overwrites its logits
         output.next_token_logits = logits.clone()
     tokens = draw(step.sglang_logprobs)
-    step.deliveries.append(outputs.record(logits, tokens))
+    step.add(outputs.record(logits, tokens))
     return tokens
 
 
 def exact_logprobs(original: Original, processor: Any, logprobs: Tensor, *args: Any) -> Any:
     result = original(processor, logprobs, *args)
     if (step := Step.current) is not None and step.deterministic and step.plan.outputs:
-        step.deliveries.append(step.plan.outputs.record_exact(logprobs, tokens=args[-1]))
+        step.add(step.plan.outputs.record_exact(logprobs, tokens=args[-1]))
     return result

@@ -20,7 +20,7 @@ def _keep(step: Step, nodes: int, logits: Tensor, tokens: Tensor, accepted: Acce
     if step.plan.budgets:
         step.plan.budgets.commit(nodes, *accepted)
     if step.plan.outputs:
-        step.deliveries.append(step.plan.outputs.record(logits, tokens.flatten(), accepted))
+        step.add(step.plan.outputs.record(logits, tokens.flatten(), accepted))
 
 
 def accept_tree(
@@ -34,6 +34,7 @@ def accept_tree(
 ) -> tuple[Tensor, Tensor, Tensor]:
     step = Step.current
     if step is not None and step.plan.budgets:
+        step.add(step.plan.budgets.cut_loops())
         mask = _LastMask(mask, step.plan.budgets, drafts)
     tokens, lengths, rows = original(drafts, batch, output, mask, *args, **kwargs)
     if step is not None:
@@ -76,6 +77,7 @@ def adjust(
         tree = DraftTree(rows.next_child, rows.next_sibling)
         if rows.is_block:
             tree = DraftTree.chains(len(rows.draft_tokens), rows.width, logits.device)
+        step.add(step.plan.budgets.cut_loops())
         step.plan.budgets.force_drafts(logits, rows.draft_tokens, tree)
     return logits, sampling_info
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from sglang_ext.params import DEFAULTS
+from sglang_ext.srt.layers.thinking import Rules
 
 REQUEST_KEY, RESULT_KEY = "_ext_request", "_ext_result"
 
@@ -52,6 +53,12 @@ class BudgetRequest(Struct, frozen=True):
     ends: Sequence[Sequence[int]]
     close: Sequence[int]
     state: tuple[int, int, int, int]
+    key: str  # the one that asked for it
+    loop_repeats: int = 0
+    optional: bool = False  # where it cannot be enforced, the request is served without it
+
+    def rules(self) -> Rules:
+        return Rules(self.budget, self.start, self.ends, self.close)
 
 
 class RemaskingRequest(Struct, frozen=True):
@@ -73,6 +80,12 @@ class ExtRequest(Struct, frozen=True):
     budget: BudgetRequest | None = None
     remasking: RemaskingRequest | None = None
 
+    @property
+    def needs_plugin(self) -> bool:
+        """Whether a scheduler without the plugin would give a wrong reply."""
+        arrays, budget = self.logprobs and self.logprobs.as_arrays, self.budget
+        return bool(arrays or self.guidance or self.remasking or (budget and not budget.optional))
+
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 
@@ -84,11 +97,14 @@ class ExtRequest(Struct, frozen=True):
 class PromptResult(NamedTuple):
     first_id: int  # the token before the scored ones
     arrays: dict[str, np.ndarray]
+    weight_version: str | None  # None if the weights changed between two of its chunks
 
 
 class ExtResult(NamedTuple):
-    """What is new for a request since its last output."""
+    """What is new for a request since its last output. Its first output always has one."""
 
     prompt: PromptResult | None
     records: bytes | None  # see `layers.logprobs.record_layout`
     unmask_steps: list[int] | None
+    budgeted: bool
+    closes: int | None  # the forced ones so far, where only the scheduler can count them

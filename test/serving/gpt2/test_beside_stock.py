@@ -52,10 +52,12 @@ LABELS = {
 
 
 def answers(server):
+    [choice] = server.post("/v1/completions", **COMPLETION)["choices"]
+    del choice["logprobs"]["text_offset"]  # stock leaves each at -1
     return {
         name: logprob_fields(server.post("/generate", **call)) for name, call in CALLS.items()
     } | {
-        "completions": server.post("/v1/completions", **COMPLETION)["choices"],
+        "completions": choice,
         "labels": server.post("/v1/score", **LABELS)["scores"],
     }
 

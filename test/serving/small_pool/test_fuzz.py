@@ -65,12 +65,12 @@ def test_keys_and_fields_together(server, custom, on, fields, batch):
 @given(
     keys=st.dictionaries(st.sampled_from([*KEYS, "logprobs", "top_logprobs"]), values, max_size=2),
     nested=st.booleans(),
-    chat=st.booleans(),
+    route=st.sampled_from(["chat/completions", "messages", "responses", "completions"]),
 )
-def test_the_openai_routes(server, keys, nested, chat):
+def test_the_openai_routes(server, keys, nested, route):
     body = {"model": "tiny", "max_tokens": 2} | ({"custom_params": keys} if nested else keys)
-    if chat:
-        body["messages"] = [{"role": "user", "content": "a"}]
-        check_answered(server, "/v1/chat/completions", body)
-    else:
-        check_answered(server, "/v1/completions", body | {"prompt": "a", "echo": True})
+    own = {
+        "completions": {"prompt": "a", "echo": True},
+        "responses": {"model": None, "input": "a", "max_output_tokens": 4},
+    }.get(route, {"messages": [{"role": "user", "content": "a"}]})
+    check_answered(server, f"/v1/{route}", body | own)

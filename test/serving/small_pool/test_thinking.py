@@ -7,6 +7,7 @@ from support.budgeted import budgeted, check_budget_with_a_grammar, check_budget
 from support.checkpoints import END_THINK, THINK
 from support.guided import guided_rows
 from support.harness import GPU, generation
+from support.looping import check_loops
 from support.scored import arrays_of, check_arrays, close, pick, random_ids, reference
 
 pytestmark = pytest.mark.each_release
@@ -15,6 +16,10 @@ pytestmark = pytest.mark.each_release
 def test_budgets(server, tiny):
     assert sum(meta["num_retractions"] for meta in check_budgets(server, tiny)) > 0
     check_budget_with_a_grammar(server)
+
+
+def test_loops_are_ended_under_retraction(server):
+    assert sum(meta["num_retractions"] for meta in check_loops(server)) > 0
 
 
 def test_a_budget_under_guidance(server, tiny):
@@ -44,6 +49,7 @@ def test_the_openai_client_gets_its_reply_split_at_the_budget(server, stream):
     ("keys", "fields", "words"),
     [
         ({"thinking_token_budget": -2}, {}, "thinking_token_budget"),
+        ({"thinking_loop_repeats": 2}, {}, "thinking_loop_repeats: must be 0, or at least 3"),
         ({"thinking_close": "Done."}, {}, "must contain the end marker"),
         ({"thinking_start": ""}, {}, "thinking_start"),
         ({"thinking_end": [5000]}, {}, "thinking_end: token id 5000"),

@@ -68,6 +68,12 @@ class Rules:
         """The state after some output `tokens`, and how many forced closes began among them."""
         return self._read(state, tokens, forces=True)
 
+    def cut(self, state: State) -> State:
+        """An open block's budget ends with the next token."""
+        return (
+            state._replace(spent=self.budget - 1) if CLOSED < state.spent < self.budget else state
+        )
+
     def words(self, state: State) -> np.ndarray:
         """A slot of `BudgetTable`."""
         words = self._automaton.words.copy()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sglang_ext.srt.layers.device import has_kernels
 from sglang_ext.srt.layers.thinking import reference
-from sglang_ext.srt.layers.thinking.rules import RULES_AT, WORDS
+from sglang_ext.srt.layers.thinking.rules import CLOSED, RULES_AT, WORDS, State
 
 
 class DraftTree(NamedTuple):
@@ -68,6 +68,14 @@ class BudgetTable:
             jobs, accept_index.int().contiguous(), lengths.int().contiguous(), self.words,
             self._reached, nodes, accept_index.shape[1],
         )  # fmt: skip
+
+    def cut(self, slots: Tensor) -> None:
+        """`Rules.cut` in these slots."""
+        column = State._fields.index("spent")
+        spent, budget = self.words[slots, column], self.words[slots, RULES_AT]
+        self.words[slots, column] = torch.where(
+            (spent > CLOSED) & (spent < budget), budget - 1, spent
+        )
 
     def warm_up(self, vocab_size: int, nodes: int | None) -> None:
         """Compile the kernels, for plain steps and for trees of `nodes`. It overwrites slot 0."""

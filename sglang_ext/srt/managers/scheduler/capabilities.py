@@ -37,8 +37,9 @@ class Capabilities:
         runner, algorithm = scheduler.tp_worker.model_runner, get_spec().speculative_algorithm
         modes = get_exec().deterministic
         deterministic = bool(modes.enable_deterministic_inference or modes.rl_on_policy_target)
+        pipelined = get_parallel().pp_size > 1
         conflicts = {
-            "--pp-size": get_parallel().pp_size > 1,
+            "--pp-size under speculation": pipelined and algorithm is not None,
             "--disaggregation-mode": get_disagg().disaggregation_mode != "null",
             "--dllm-algorithm": scheduler.tp_worker.is_dllm(),
             "--speculative-algorithm UNO": algorithm == "UNO",
@@ -53,6 +54,7 @@ class Capabilities:
         exact = {"speculation in a deterministic mode": deterministic and algorithm is not None}
         config = scheduler.model_config
         pairs = conflicts | {
+            "--pp-size": pipelined,
             "DP attention": is_dp_attention_enabled(),
             "--enable-hisparse": scheduler.enable_hisparse,
             "an encoder-decoder model": config.is_encoder_decoder,
@@ -72,7 +74,7 @@ class Capabilities:
             output_conflict=_first(samplers | exact),
             guidance_conflict=_first(decoding_pairs),
             guided_scoring_conflict=_first(pairs),
-            budget_conflict=_first(conflicts | samplers),
+            budget_conflict=_first(conflicts | {"--pp-size": pipelined} | samplers),
             deterministic=deterministic,
             max_scored_tokens=window if roomy else scheduler.max_req_input_len - 1,
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sglang_ext.srt.compat.api import LogitsMetadata, Req, ScheduleBatch
 from sglang_ext.srt.layers import Logprobs, fused_logprobs
-from sglang_ext.srt.layers.device import to_device, to_host
+from sglang_ext.srt.layers.device import to_device
 from sglang_ext.srt.layers.guidance import mix
 from sglang_ext.srt.layers.logprobs import fused
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Wanted
@@ -22,11 +22,12 @@ from sglang_ext.srt.managers.scheduler import lm_head
 from sglang_ext.srt.managers.scheduler.req_state import (
     PromptRows,
     PromptScores,
+    Result,
+    Store,
     is_shadow,
     logprobs_of,
 )
 
-Delivery = Callable[[], None]
 # For each pruned state, the unconditional stream's state [R, H], and the guidance scale [R].
 Others = tuple[Tensor, Tensor]
 
@@ -66,19 +67,19 @@ class Group:
         candidates = np.concatenate([span.candidate_ids() for span in spans])
         self.candidate_ids = to_device(candidates, device).long() if candidates.size else None
 
-    def delivery(self, out: Logprobs) -> Delivery:
+    def result(self, out: Logprobs) -> Result:
         parts = out._asdict()
         if not self.wanted.top_k:
             del parts["top_logprobs"], parts["top_ids"]
-        copies = {
-            name: to_host(part if part.is_floating_point() else part.int())
+        tensors = {
+            name: part if part.is_floating_point() else part.int()
             for name, part in parts.items()
             if part is not None
         }
-        return partial(_deliver, self.spans, copies)
+        return Result(partial(_store, self.spans), tensors)
 
 
-def _deliver(spans: list[Span], copies: dict[str, Tensor]) -> None:
+def _store(spans: list[Span], copies: dict[str, Tensor]) -> None:
     for name, copy in copies.items():
         array, row = copy.numpy(), 0
         for _, scores, place, rows in spans:
@@ -135,6 +136,9 @@ class PromptLogprobs:
         shapes = self._shapes.items()
         return [Group(spans, wanted, guided, device) for (wanted, guided, _), spans in shapes]
 
+    def stores(self) -> list[Store]:
+        return [partial(_store, spans) for spans in self._shapes.values()]
+
 
 def _empty_scores(req: Req, asked: LogprobRequest, vocab_size: int) -> PromptScores:
     start = req.logprob_start_len  # SGLang moves it past an encoder's tokens
@@ -150,8 +154,8 @@ def _empty_scores(req: Req, asked: LogprobRequest, vocab_size: int) -> PromptSco
 
 def score_fused(
     groups: list[Group], states: Tensor, others: Others | None, processor: Any, head: Any
-) -> list[Delivery]:
-    options, deliveries = lm_head.fused_options(processor, head.weight), []
+) -> list[Result]:
+    options, results = lm_head.fused_options(processor, head.weight), []
     for group in groups:
         hidden = states.index_select(0, group.row_indices).to(head.weight.dtype)
         if group.guided and others is not None:
@@ -163,8 +167,8 @@ def score_fused(
             candidate_ids=group.candidate_ids, return_entropy=group.wanted.entropy,
             return_ranks=group.wanted.ranks, **options,
         )  # fmt: skip
-        deliveries.append(group.delivery(out))
-    return deliveries
+        results.append(group.result(out))
+    return results
 
 
 class ChunkReader:
@@ -178,7 +182,7 @@ class ChunkReader:
         exact: bool,
     ) -> None:
         self.others, self.get_logits, self.exact, self.next_row = others, get_logits, exact, 0
-        self.results = [(group, _empty_result(group)) for group in groups]
+        self.filled = [(group, _empty_result(group)) for group in groups]
 
     def __call__(self, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         logits = self.get_logits(states, *args, **kwargs)
@@ -189,7 +193,7 @@ class ChunkReader:
             negative, scales = (part[first : self.next_row] for part in self.others)
             mixed = self.get_logits(negative, *args, **kwargs | {"use_logits_buffer": False})
             mixed = mix(logits, mixed, scales[:, None], out=mixed)
-        for group, out in self.results:
+        for group, out in self.filled:
             span = slice(*(bisect.bisect_left(group.rows, row) for row in (first, self.next_row)))
             fused.score_logits(
                 mixed if group.guided else logits, group.row_indices[span] - first,
@@ -200,8 +204,8 @@ class ChunkReader:
             )  # fmt: skip
         return logits
 
-    def deliveries(self) -> list[Delivery]:
-        return [group.delivery(out) for group, out in self.results]
+    def results(self) -> list[Result]:
+        return [group.result(out) for group, out in self.filled]
 
 
 def _empty_result(group: Group) -> Logprobs:

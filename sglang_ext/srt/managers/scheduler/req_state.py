@@ -1,5 +1,6 @@
 """What we keep on a request in the scheduler, as `req.ext_state`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +9,17 @@ from torch import Tensor
 
 from sglang_ext.srt.compat.api import Req, ScheduleBatch
 from sglang_ext.srt.layers.remasking import Settings
+from sglang_ext.srt.layers.thinking import LoopWatch
 from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, LogprobRequest, PromptResult
+
+Store = Callable[[dict[str, Tensor]], None]
+
+
+class Result(NamedTuple):
+    """What a step computed on the device, and what hands the host's copies to their requests."""
+
+    store: Store
+    tensors: dict[str, Tensor]
 
 
 @dataclass
@@ -54,6 +65,7 @@ class LogprobState:
     asked: LogprobRequest
     start: int = -1  # the first position whose row is wanted, until the prompt is scored
     prompt: PromptScores | None = None
+    weight_versions: set[str] = field(default_factory=set)  # under which its chunks ran
     output: OutputRecords | None = None  # None unless we compute the output's logprobs too
 
 
@@ -84,27 +96,33 @@ class ExtState:
     guided: bool = False
     shadow: Shadow | None = None
     trace: Trace | None = None
+    loops: LoopWatch | None = None
+    replied: bool = False
 
     @property
     def is_item(self) -> bool:
         """Whether it is an item of a scoring call, which only prefills."""
         return self.asked.logprobs is not None and self.asked.logprobs.item is not None
 
-    def take_result(self, sent_tokens: int) -> ExtResult | None:
+    def take_result(self, output: Sequence[int], sent_tokens: int) -> ExtResult | None:
         """What goes out with the output tokens up to `sent_tokens`."""
         prompt = records = steps = None
         if (logprobs := self.logprobs) is not None:
             if (scores := logprobs.prompt) is not None and scores.filled == len(scores.positions):
                 arrays = scores.arrays | {"token_ids": scores.token_ids}
-                prompt, logprobs.prompt = PromptResult(scores.first_id, arrays), None
+                version, *others = logprobs.weight_versions
+                prompt = PromptResult(scores.first_id, arrays, None if others else version)
+                logprobs.prompt = None
             if logprobs.output is not None:
                 records = logprobs.output.take(sent_tokens)
         if (trace := self.trace) is not None and trace.returned:
             steps, trace.sent = trace.steps[trace.sent : sent_tokens], sent_tokens
-        # Even an empty result tells the tokenizer manager to count a budget's closes.
-        if (prompt, records, steps, self.asked.budget) == (None, None, None, None):
+        budgeted = self.asked.budget is not None
+        if self.replied and not budgeted and (prompt, records, steps) == (None, None, None):
             return None
-        return ExtResult(prompt, records, steps)
+        self.replied = True
+        closes = self.loops.replay(output, sent_tokens)[1] if self.loops else None
+        return ExtResult(prompt, records, steps, budgeted, closes)
 
 
 def logprobs_of(req: Req) -> LogprobState | None:

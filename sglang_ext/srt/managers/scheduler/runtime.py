@@ -4,11 +4,8 @@ from typing import ClassVar
 
 import torch
 
-from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler, get_spec
-from sglang_ext.srt.layers import guidance, remasking
-from sglang_ext.srt.layers.logprobs import records
+from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler, get_parallel
 from sglang_ext.srt.layers.thinking import BudgetTable
-from sglang_ext.srt.managers.scheduler import lm_head
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
 from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
 from sglang_ext.srt.managers.scheduler.guidance.scheduling import PairScheduler
@@ -26,7 +23,7 @@ class Runtime:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, self.capabilities = scheduler, Capabilities.of(scheduler)
-        self.device = torch.device(scheduler.device)
+        self.device, self.pipelined = torch.device(scheduler.device), get_parallel().pp_size > 1
         self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
         algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
         self.remasking = algorithm if isinstance(algorithm, Remasking) else None
@@ -58,20 +55,3 @@ class Runtime:
             budgets=Budgets.of(batch, self.budgets),
             outputs=OutputLogprobs.of(batch.reqs, self.device),
         )
-
-    @torch.no_grad()
-    def warm_up(self) -> None:
-        """Compile every kernel that a request may need, so that none compiles while serving."""
-        scheduler, capabilities, device = self.scheduler, self.capabilities, self.device
-        vocab_size = scheduler.model_config.vocab_size
-        speculative = not scheduler.spec_algorithm.is_none()
-        if not capabilities.logprob_conflict and not capabilities.deterministic:
-            lm_head.warm_up(scheduler.tp_worker.model_runner.model)
-            records.warm_up(vocab_size, device, speculative)
-        if not capabilities.guidance_conflict:
-            guidance.warm_up(vocab_size, device)
-        if not capabilities.budget_conflict:
-            nodes = get_spec().speculative_num_draft_tokens if speculative else None
-            self.budgets.warm_up(vocab_size, nodes)
-        if (config := self.remasking) is not None:
-            remasking.warm_up(vocab_size, config.block_size, config.mask_id, device, torch.float32)

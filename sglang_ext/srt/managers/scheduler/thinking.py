@@ -1,27 +1,48 @@
 """Thinking budgets in a batch: which rows have one, and the table that forces their closes."""
 
+import logging
+from functools import partial
 from itertools import accumulate
 
+import msgspec
 import numpy as np
 from torch import Tensor
 
-from sglang_ext.srt.compat.api import ScheduleBatch
+from sglang_ext.srt.compat.api import Req, ScheduleBatch
 from sglang_ext.srt.layers.device import to_device
-from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, Rules, State
+from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, LoopWatch, State
+from sglang_ext.srt.managers.scheduler.req_state import Result
+
+logger = logging.getLogger(__name__)
+
+
+def accept(req: Req, conflict: str | None) -> str | None:
+    """Take a request's budget, or say why it fails."""
+    state, asked = req.ext_state, req.ext_state.asked.budget
+    if conflict and not asked.optional:
+        return f"{asked.key} cannot be combined with {conflict}"
+    if conflict:
+        logger.warning("%s is not enforced: it cannot be combined with %s", asked.key, conflict)
+        state.asked = msgspec.structs.replace(state.asked, budget=None)
+    elif asked.loop_repeats:
+        start = State(*asked.state)
+        state.loops = LoopWatch(asked.rules(), start, req.origin_input_ids, asked.loop_repeats)
+    return None
 
 
 class Budgets:
     """`jobs` are those of `BudgetTable`, and `fresh` has the words of each slot that starts now."""
 
-    def __init__(
-        self, table: BudgetTable, jobs: list[tuple[int, int, int]], fresh: dict[int, np.ndarray]
-    ) -> None:
-        self.table, self.jobs, self.fresh = table, jobs, fresh
+    def __init__(self, table: BudgetTable) -> None:
+        self.table = table
+        self.jobs: list[tuple[int, int, int]] = []
+        self.fresh: dict[int, np.ndarray] = {}
+        self.watched: list[Req] = []  # those that decode, and asked us to end their loops
         self._uploaded: dict[int, Tensor] = {}  # the jobs, by the nodes that a request has
 
     @classmethod
     def of(cls, batch: ScheduleBatch, table: BudgetTable) -> "Budgets | None":
-        prefills, jobs, fresh = batch.forward_mode.is_extend(), [], {}
+        prefills, budgets = batch.forward_mode.is_extend(), cls(table)
         ends = list(accumulate(batch.extend_lens)) if prefills else None
         decoding = set(batch.decoding_reqs or ()) if prefills else ()
         for row, req in enumerate(batch.reqs):
@@ -30,13 +51,22 @@ class Budgets:
                 continue
             slot = req.kv.req_pool_idx
             if ends is None or req in decoding:
-                jobs.append((row, slot, row if ends is None else ends[row] - 1))
+                budgets.jobs.append((row, slot, row if ends is None else ends[row] - 1))
+                if req.ext_state.loops:
+                    budgets.watched.append(req)
             else:
-                jobs.append((row, slot, -1))
-                # Built anew, a slot keeps nothing of a retracted step or a former request.
-                rules = Rules(asked.budget, asked.start, asked.ends, asked.close)
-                fresh[slot] = rules.words(rules.replay(State(*asked.state), req.output_ids)[0])
-        return cls(table, jobs, fresh) if jobs else None
+                budgets.jobs.append((row, slot, -1))
+                budgets.fresh[slot] = _words(req)
+        return budgets if budgets.jobs else None
+
+    def cut_loops(self) -> list[Result]:
+        """Call it before the step's `force`. Only its result says where in the output it falls."""
+        reqs = [req for req in self.watched if req.ext_state.loops.loops(req.output_ids)]
+        if not reqs:
+            return []
+        slots = np.array([req.kv.req_pool_idx for req in reqs])
+        self.table.cut(to_device(slots, self.table.words.device))
+        return [Result(partial(_note_cuts, reqs), {})]
 
     def force(self, logits: Tensor, input_ids: Tensor) -> None:
         if self.fresh:
@@ -57,3 +87,17 @@ class Budgets:
             jobs = np.array(self.jobs) * [1, 1, nodes]
             self._uploaded[nodes] = to_device(jobs, self.table.words.device)
         return self._uploaded[nodes]
+
+
+def _words(req: Req) -> np.ndarray:
+    """Built anew, a slot keeps nothing of a retracted step or a former request."""
+    asked, watch, output = req.ext_state.asked.budget, req.ext_state.loops, req.output_ids
+    rules = asked.rules()
+    if watch is None:
+        return rules.words(rules.replay(State(*asked.state), output)[0])
+    return rules.words(watch.replay(output, len(output))[0])
+
+
+def _note_cuts(reqs: list[Req], _: object) -> None:
+    for req in reqs:
+        req.ext_state.loops.cut_at(len(req.output_ids))

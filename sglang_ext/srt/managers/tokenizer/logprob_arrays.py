@@ -78,6 +78,7 @@ def reply(state: ReqState, start: int) -> dict[str, Any]:
         held.prompt_reply = half(no_tokens(top_k, candidates) | scored)
         if item is not None and scored:
             held.prompt_reply["is_greedy"] = np.array_equal(scored["argmax"], scored["token_ids"])
+            held.prompt_reply["weight_version"] = held.prompt and held.prompt.weight_version
     return {"prompt": held.prompt_reply, "output": half(output_from(state, start))}
 
 

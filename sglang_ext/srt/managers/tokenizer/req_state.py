@@ -8,6 +8,16 @@ from sglang_ext.params import DEFAULTS, Params
 from sglang_ext.srt.compat.api import ReqState
 from sglang_ext.srt.layers.thinking import State
 from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, PromptResult, ScoredItem
+from sglang_ext.srt.managers.tokenizer.spelling import Offsets
+
+
+def _left_out(_: object) -> tuple[Any, ...]:
+    """SGLang pickles requests into its dumps, which must open without the plugin."""
+    return tuple, ()
+
+
+def _shared(record: Any, _: object) -> Any:
+    return record
 
 
 class Origin(NamedTuple):
@@ -18,12 +28,20 @@ class Origin(NamedTuple):
     in_pieces: bool = False  # its reply may hold lazy lists
     echoes: bool = False
     hides_top: bool = False  # the echo was asked for no alternatives
-    continues_turn: bool = False  # an assistant's message goes on, whose thinking may be over
+    completes: bool = False  # it came by `/v1/completions`
+    chat: Any = None  # the route's own request, if it takes messages
+    budget_tokens: int | None = None  # Anthropic's
+    closes: dict[int, int] | None = None  # takes each choice's `thinking_forced`, for the route
     # A scoring call has parsed its own fields.
     params: Params | None = None
     item: ScoredItem | None = None
     # Takes the request, and the ids and media that SGLang's processor made. Returns the prompt.
     complete: Callable[[Any, list[int], Any], list[int]] | None = None
+
+    __reduce__, __deepcopy__ = _left_out, _shared
+
+
+NO_ORIGIN = Origin()
 
 
 class Asked(NamedTuple):
@@ -31,6 +49,11 @@ class Asked(NamedTuple):
 
     params: Params = DEFAULTS
     message: ExtRequest = ExtRequest()
+
+    __reduce__, __deepcopy__ = _left_out, _shared
+
+
+NOT_ASKED = Asked()
 
 
 @dataclass
@@ -43,7 +66,10 @@ class Received:
     prompt_reply: dict[str, object] = field(default_factory=dict)
     unmask_steps: list[int] | None = None  # None unless the request asked for them
     budget: State | None = None  # as the tokens so far leave it
-    forced: int = 0
+    forced: int | None = None  # None unless the scheduler enforces a budget
+    # On the OpenAI routes: how many entries of each side have their text, and where the next lies.
+    spelled: dict[str, int] = field(default_factory=dict)
+    offsets: Offsets | None = None
 
     def add(self, result: ExtResult) -> None:
         self.prompt = result.prompt or self.prompt

@@ -40,8 +40,8 @@ def merged(custom: object, keys: dict[str, Any]) -> dict[str, Any]:
     return custom | keys
 
 
-def restore_keys(request: GenerateReqInput) -> None:
-    if keys := take_keys(request):
+def add_keys(request: GenerateReqInput, keys: dict[str, Any]) -> None:
+    if keys:
         request.sampling_params = given = request.sampling_params or {}
         for sampling in given if isinstance(given, list) else [given]:
             sampling["custom_params"] = merged(sampling.get("custom_params"), keys)

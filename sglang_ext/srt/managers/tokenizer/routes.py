@@ -2,15 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import AsyncExitStack
 from http import HTTPStatus
 from typing import Any
 
-import msgspec
-from fastapi import Depends, Request, Response
+from fastapi import Depends, HTTPException, Request, Response
+from starlette.types import Receive, Scope, Send
 
 from sglang_ext.calls import MAX_BODY_BYTES, TooLarge
 from sglang_ext.srt.compat.api import http_server
 from sglang_ext.srt.managers.tokenizer import json_pieces, openai, openapi
+
+# A client that stops in mid-body must not keep its share of the allowance from the others.
+_IDLE_SECONDS = 60
 
 
 def add_routes() -> None:
@@ -31,35 +35,53 @@ def add_routes() -> None:
 
 async def logprobs(request: Request) -> Response:
     """Score continuations after their contexts, or the assistant turns of conversations."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            break
-    return await answer(body, request)
+    return await answer(request)
 
 
-async def answer(body: bytearray | str, request: Request) -> Response:
+async def answer(request: Request, carried: str | None = None) -> Response:
+    """The call is the request's body, unless it came `carried` in a field of `/generate`."""
     scorer = http_server.get_global_state().tokenizer_manager.ext_scorer
-    if len(body) > MAX_BODY_BYTES:
-        return scorer.route.create_error_response(
-            f"the request is larger than the limit of {MAX_BODY_BYTES} bytes",
-            status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE.value,
-        )
-    try:
-        reply = await _while_connected(scorer.score(_parsed(body), request), request)
-    except TooLarge as error:
-        return scorer.route.create_error_response(str(error), err_type=TooLarge.__name__)
-    except ValueError as error:
-        return scorer.route.create_error_response(str(error))
-    return json_pieces.response(reply)
+    size = len(carried) if carried else int(request.headers.get("content-length", MAX_BODY_BYTES))
+    async with AsyncExitStack() as held:
+        await held.enter_async_context(scorer.bodies.take(size))
+        body = await _read(request) if carried is None else bytearray(carried, "utf-8", "replace")
+        if len(body) > MAX_BODY_BYTES:
+            return scorer.route.create_error_response(
+                f"the request is larger than the limit of {MAX_BODY_BYTES} bytes",
+                status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE.value,
+            )
+        try:
+            reply = await _while_connected(scorer.answer(body, held, request), request)
+        except TooLarge as error:
+            return scorer.route.create_error_response(str(error), err_type=TooLarge.__name__)
+        except ValueError as error:
+            return scorer.route.create_error_response(str(error))
+        return _Holding(json_pieces.response(reply), held.pop_all())
 
 
-def _parsed(body: bytearray | str) -> object:
+class _Holding(Response):
+    """A reply that keeps its call's allowances until it is written."""
+
+    def __init__(self, reply: Response, held: AsyncExitStack) -> None:
+        super().__init__()
+        self.reply, self.held = reply, held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self.held:
+            await self.reply(scope, receive, send)
+
+
+async def _read(request: Request) -> bytearray:
+    """Up to the first chunk past the limit."""
+    body, chunks = bytearray(), request.stream()
     try:
-        return msgspec.json.decode(body)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"the body is not valid JSON: {error}") from None
+        while len(body) <= MAX_BODY_BYTES:
+            if not (chunk := await asyncio.wait_for(anext(chunks), _IDLE_SECONDS)):
+                break
+            body += chunk
+    except TimeoutError:
+        raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the body stopped coming") from None
+    return body
 
 
 async def _while_connected(work: Awaitable[Any], request: Request) -> Any:

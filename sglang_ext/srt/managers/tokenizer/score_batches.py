@@ -17,7 +17,9 @@ class Part(NamedTuple):
     replica: int | None  # None leaves the choice to SGLang
 
 
-def split_call(prompts: list[Prompt], chunk_tokens: int, replicas: int) -> list[Part]:
+def split_call(
+    prompts: list[Prompt], chunk_tokens: int, replicas: int, most_items: int
+) -> list[Part]:
     """A prefill chunk's worth at a time, so the model starts while the rest is still being sent.
 
     Items of one context lie together and share a replica, whose prefix cache then serves them all.
@@ -37,15 +39,15 @@ def split_call(prompts: list[Prompt], chunk_tokens: int, replicas: int) -> list[
     cut = [
         (place, Part(part, replica))
         for replica, lane in lanes.items()
-        for place, part in enumerate(_cut(lane, chunk_tokens))
+        for place, part in enumerate(_cut(lane, chunk_tokens, min(most_items, _PART_ITEMS)))
     ]
     return alone + [part for _, part in sorted(cut, key=lambda entry: entry[0])]
 
 
-def _cut(prompts: list[Prompt], enough: int) -> Iterator[list[Prompt]]:
+def _cut(prompts: list[Prompt], enough: int, most: int) -> Iterator[list[Prompt]]:
     start = tokens = 0
     for stop, prompt in enumerate(prompts, 1):
         tokens += len(prompt.input_ids)
-        if tokens >= enough or stop - start == _PART_ITEMS or stop == len(prompts):
+        if tokens >= enough or stop - start == most or stop == len(prompts):
             yield prompts[start:stop]
             start, tokens = stop, 0

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sglang_ext import calls
 from sglang_ext.protocol import Item, Messages, ScoreRequest
 from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.tokenizer.chats import ChatOptions, Chats
@@ -12,6 +13,9 @@ from sglang_ext.srt.managers.tokenizer.texts import Ids, Texts
 
 # Finding the turns renders the messages before each, so its cost grows with their square.
 MAX_MESSAGES = 1024
+# Tokenizing takes some 300 bytes of memory for each of a text's. No real text that fits the window
+# has more bytes than this for each token, and a short one is not worth refusing.
+_BYTES_PER_TOKEN, _ALWAYS_TOKENIZED = 16, 2**20
 
 
 class Encoded(NamedTuple):
@@ -34,6 +38,18 @@ class Context(NamedTuple):
 class ItemEncoder:
     def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
         self.manager, self.templates = manager, templates
+
+    def check_size(self, *parts: object) -> None:
+        """Refuse texts or messages that are far too long, before they are tokenized."""
+        window = self.manager.model_config.context_len
+        limit = max(_ALWAYS_TOKENIZED, _BYTES_PER_TOKEN * window)
+        if (
+            size := sum(calls.size(part, image_unit=calls.MAX_BODY_BYTES) for part in parts)
+        ) > limit:
+            raise ValueError(
+                f"has some {size} bytes or ids, and the limit is {limit}, for the context window "
+                f"of {window}"
+            )
 
     def encode(self, item: Item, request: ScoreRequest) -> Encoded:
         context, continuation = item.context, item.continuation
@@ -63,14 +79,17 @@ class ItemEncoder:
 
     def negative(self, item: Item, request: ScoreRequest) -> np.ndarray:
         assert item.negative_context is not None
+        self.check_size(item.negative_context)
         context = self._context(item.negative_context, _chat_options(item, request))
         return self._without_images(context)
 
-    def prompt(self, prompt: str | np.ndarray | Messages, options: Any = None) -> np.ndarray:
+    def prompt(
+        self, prompt: str | np.ndarray | Messages, chat: ChatOptions | None = None
+    ) -> np.ndarray:
         """The ids that SGLang's own routes would give it, never empty."""
+        self.check_size(prompt)
         if isinstance(prompt, list):
-            chat = ChatOptions(options.tools, options.chat_template_kwargs)
-            return self._without_images(self._asked(prompt, chat))
+            return self._without_images(self._asked(prompt, chat or ChatOptions()))
         if isinstance(prompt, str):
             return self._filled(self.texts.tokenizer.encode(prompt) if prompt else [])
         return self._filled(prompt)

@@ -44,6 +44,7 @@ class Prompts:
             guidance_scale=request.guidance_scale,
         )  # fmt: skip
         self.encoded: list[Encoded] = []
+        self.tokens = self.values = 0
 
     def encode_only(self) -> None:
         for index, item in enumerate(self.request.items):
@@ -53,21 +54,27 @@ class Prompts:
 
     def build(self) -> list[Prompt]:
         """Check the whole call, before any of it is scheduled."""
-        prompts, tokens, values = [], 0, 0
+        prompts = []
         for index, item in enumerate(self.request.items):
             self.encoded.append(encoded := self._encode(item, f"items[{index}]"))
             prompts.append(prompt := self._prompt(item, encoded, index))
             candidates = len(prompt.token_ids_logprob)
             candidates += 0 if item.candidate_ids is None else item.candidate_ids.shape[1]
-            tokens += len(encoded.ids)
-            values += len(encoded.positions) * (self.request.top_k + candidates)
-            _check_size(tokens, values, index)
+            self.tokens += len(encoded.ids)
+            self.values += len(encoded.positions) * (self.request.top_k + candidates)
+            _check_size(self.tokens, self.values, index)
         return prompts
 
     def _encode(self, item: Item, name: str) -> Encoded:
+        request = self.request
         try:
-            encoded = self.encoder.encode(item, self.request)
-        except ValueError as error:
+            if not request.tokenize_only:
+                self.encoder.check_size(
+                    item.context, item.continuation, item.messages, item.tools or request.tools,
+                    item.chat_template_kwargs or request.chat_template_kwargs,
+                )  # fmt: skip
+            encoded = self.encoder.encode(item, request)
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{name}: {error}") from error
         if not len(encoded.positions):
             raise ValueError(f"{name}.continuation: is empty, and needs at least 1 token")

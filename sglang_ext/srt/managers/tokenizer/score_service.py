@@ -2,15 +2,18 @@
 
 import asyncio
 import os
+import sys
+import uuid
 import zlib
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 import numpy as np
 from fastapi import HTTPException, Request
 
 from sglang_ext import wire
-from sglang_ext.protocol import ScoreRequest, parse_request
+from sglang_ext.calls import MAX_BODY_BYTES
+from sglang_ext.protocol import ScoreRequest, decode, parse_request
 from sglang_ext.srt.compat.api import (
     GenerateReqInput,
     OpenAIServingCompletion,
@@ -18,6 +21,7 @@ from sglang_ext.srt.compat.api import (
     TokenizerManager,
     get_schedule,
 )
+from sglang_ext.srt.managers.tokenizer.allowance import Allowance
 from sglang_ext.srt.managers.tokenizer.score_batches import Part, split_call
 from sglang_ext.srt.managers.tokenizer.score_inputs import Encoded, ItemEncoder
 from sglang_ext.srt.managers.tokenizer.score_prompts import Prompt, Prompts
@@ -26,6 +30,8 @@ from sglang_ext.srt.managers.tokenizer.score_prompts import Prompt, Prompts
 _PARTS_IN_FLIGHT = 16
 # Per replica, over all calls. A processed image can take tens of megabytes.
 _IMAGE_ITEMS_IN_FLIGHT = 16
+# Over all calls: how many are parsed and tokenized at once, and the bytes of their results.
+_CALLS_IN_PREPARATION, _RESULT_BYTES = 2, 2**30
 
 
 class Scorer:
@@ -35,11 +41,24 @@ class Scorer:
         self.manager, self.encoder = manager, ItemEncoder(manager, templates)
         self.route = OpenAIServingCompletion(manager, templates)
         self.image_places = asyncio.Semaphore(_IMAGE_ITEMS_IN_FLIGHT * self._replicas)
+        self.preparing = asyncio.Semaphore(_CALLS_IN_PREPARATION)
+        self.bodies, self.results = Allowance(MAX_BODY_BYTES), Allowance(_RESULT_BYTES)
+        # SGLang turns away what does not fit its queue.
+        self.queue_places = Allowance(get_schedule().max_queued_requests or sys.maxsize)
 
-    async def score(self, body: object, connection: Request | None = None) -> dict[str, Any]:
+    async def score(self, body: object) -> dict[str, Any]:
         """The reply to a call. Its arrays are numpy's, unless it asks for base64."""
-        prompts, parts = await asyncio.to_thread(self._prepare, body)
+        async with AsyncExitStack() as held:
+            return await self.answer(body, held, None)
+
+    async def answer(
+        self, body: object, held: AsyncExitStack, connection: Request | None
+    ) -> dict[str, Any]:
+        """The same, of a body or its JSON. The reply counts as in memory until `held` is closed."""
+        async with self.preparing:
+            prompts, parts = await asyncio.to_thread(self._prepare, body)
         request = prompts.request
+        await held.enter_async_context(self.results.take(8 * prompts.values + 32 * prompts.tokens))
         metas = await self._run(request, parts, connection) if parts else []
         results = [_result(meta) for meta in metas] or [{} for _ in request.items]
         if request.return_input_ids or request.tokenize_only:
@@ -54,14 +73,15 @@ class Scorer:
         return {"results": results, "usage": usage, "model": self._model()}
 
     def _prepare(self, body: object) -> tuple[Prompts, list[Part]]:
-        prompts = Prompts(request := parse_request(body), self.encoder)
+        request = parse_request(decode(body) if isinstance(body, bytearray) else body)
+        prompts = Prompts(request, self.encoder)
         if request.tokenize_only:
             prompts.encode_only()
             return prompts, []
         chunk = get_schedule().chunked_prefill_size or 0
         chunk = chunk if chunk > 0 else get_schedule().max_prefill_tokens
         replicas = self._replicas if request.routed_dp_rank is None else 1
-        return prompts, split_call(prompts.build(), chunk, replicas)
+        return prompts, split_call(prompts.build(), chunk, replicas, self.queue_places.size)
 
     async def _run(
         self, request: ScoreRequest, parts: list[Part], connection: Request | None
@@ -70,12 +90,22 @@ class Scorer:
         metas: list[Any] = [None] * len(request.items)
         queue = iter(parts)
 
+        async def send_part(part: Part, request: ScoreRequest) -> None:
+            send = self._send_images if part.prompts[0].image_fields else self._send
+            async with self.queue_places.take(len(part.prompts)):
+                replies = await send(request, part, connection)
+            for prompt, reply in zip(part.prompts, replies, strict=True):
+                metas[prompt.item] = _checked(reply["meta_info"], prompt)
+            if mixed := [
+                p for p in part.prompts if _fields(metas[p.item])["weight_version"] is None
+            ]:
+                # The weights changed in mid-item, so what it left in the prefix cache is of no use.
+                fresh = request.model_copy(update={"cache_salt": uuid.uuid4().hex})
+                await send_part(part._replace(prompts=mixed), fresh)
+
         async def send_parts() -> None:
             for part in queue:
-                send = self._send_images if part.prompts[0].image_fields else self._send
-                replies = await send(request, part, connection)
-                for prompt, reply in zip(part.prompts, replies, strict=True):
-                    metas[prompt.item] = _checked(reply["meta_info"], prompt)
+                await send_part(part, request)
 
         senders = []
         try:
@@ -150,16 +180,20 @@ class Scorer:
         }
 
 
+def _fields(meta: dict[str, Any]) -> dict[str, Any]:
+    return meta["logprob_arrays"]["prompt"]
+
+
 def _checked(meta: dict[str, Any], prompt: Prompt) -> dict[str, Any]:
-    if "is_greedy" not in meta["logprob_arrays"]["prompt"]:
+    if "is_greedy" not in _fields(meta):
         raise HTTPException(503, f"items[{prompt.item}] was aborted before it was scored")
     return meta
 
 
 def _result(meta: dict[str, Any]) -> dict[str, Any]:
-    fields = meta["logprob_arrays"]["prompt"]
+    fields = _fields(meta)
     total = max(float(fields["logprobs"].sum(dtype=np.float64)), wire.LOWEST)
-    return fields | {"sum_logprob": total, "weight_version": meta["weight_version"]}
+    return fields | {"sum_logprob": total}
 
 
 def _ids(item: Encoded) -> dict[str, np.ndarray]:

@@ -30,6 +30,10 @@ def check_fields(request: GenerateReqInput, vocab_size: int) -> None:
     """SGLang passes these on unchecked, and a bad one would stop the scheduler."""
     if not isinstance(request.return_logprob, int):
         raise ValueError("return_logprob must be true or false")
+    if not request.return_logprob:  # SGLang reads neither then, whatever they are
+        request.top_logprobs_num, request.logprob_start_len = 0, -1
+    elif (listed := len(request.token_ids_logprob or ())) > vocab_size:
+        raise ValueError(f"token_ids_logprob has {listed} ids, and the limit is {vocab_size}")
     for name, low, high in ("top_logprobs_num", 0, vocab_size), ("logprob_start_len", -1, 2**31):
         value = getattr(request, name)
         if not isinstance(value, int | np.integer) or not low <= value <= high:
@@ -41,14 +45,14 @@ def check_fields(request: GenerateReqInput, vocab_size: int) -> None:
 
 
 def check_request(
-    obj: GenerateReqInput, request: TokenizedGenerateReqInput, params: Params, vocab_size: int
+    obj: GenerateReqInput, request: TokenizedGenerateReqInput, params: Params, config: Any
 ) -> None:
-    """`request` is `obj`, tokenized."""
+    """`request` is `obj`, tokenized, and `config` is the model's."""
     if not envs.SGLANG_USE_PICKLE_IPC.get():
         _check_custom_params(request.sampling_params.custom_params)
-    _check_prompt(request, vocab_size)
+    _check_prompt(request, config.vocab_size)
     if request.return_logprob and obj.ext_origin.item is None:
-        _check_size(request)
+        _check_size(request, config.context_len)
     _check_params(params, obj, request)
 
 
@@ -66,7 +70,7 @@ def _check_custom_params(custom: dict[str, Any] | None) -> None:
 def _check_prompt(request: TokenizedGenerateReqInput, vocab_size: int) -> None:
     """Only plain token prompts are checked: the others may be empty or hold placeholders."""
     others = request.input_embeds, request.mm_inputs, request.positional_embed_overrides
-    if any(other is not None for other in others):
+    if request.need_wait_for_mm_inputs or any(other is not None for other in others):
         return
     if not request.input_ids and request.session_params is None:
         raise ValueError("the prompt is empty")
@@ -100,9 +104,11 @@ def _check_params(
         raise ValueError("logprob_arrays cannot be combined with return_flat_raw_top_logprobs")
 
 
-def _check_size(request: TokenizedGenerateReqInput) -> None:
-    start, tokens = request.logprob_start_len, request.sampling_params.max_new_tokens or 0
-    tokens += max(0, len(request.input_ids or ()) - start) if start >= 0 else 0
+def _check_size(request: TokenizedGenerateReqInput, window: int) -> None:
+    start, prompt = request.logprob_start_len, len(request.input_ids or ())
+    if (tokens := request.sampling_params.max_new_tokens) is None:
+        tokens = window - prompt
+    tokens += max(0, prompt - start) if start >= 0 else 0
     width = request.top_logprobs_num + len(request.token_ids_logprob or ())
     if tokens * width > MAX_VALUES:
         raise ValueError(

@@ -1,0 +1,142 @@
+"""The HTTP routes: our keys in their bodies, and what their replies say of our features."""
+
+import json
+from contextvars import ContextVar
+from typing import Any
+
+from fastapi import Request
+
+from sglang_ext import params
+from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager, http_server
+from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.managers.tokenizer import (
+    forced_closes,
+    json_pieces,
+    openai,
+    openai_logprobs,
+    router,
+    routes,
+)
+from sglang_ext.srt.managers.tokenizer.chats import ChatOptions
+from sglang_ext.srt.managers.tokenizer.req_state import NO_ORIGIN, Origin
+from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
+
+_grpc_body: ContextVar[bytes] = ContextVar("grpc_body")
+
+
+def check_generate(original: Original, body: Any) -> str | None:
+    given = body.keys() & params.PUBLIC_KEYS if isinstance(body, dict) else ()
+    for key in sorted(given):
+        if body[key] is not None and key not in GenerateReqInput.__dataclass_fields__:
+            return f"{key} belongs in sampling_params.custom_params"
+    return original(body)
+
+
+async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
+    if (call := router.scoring_call(obj)) is not None:
+        return await routes.answer(request, call)
+    if obj.return_logprob and not obj.stream:
+        obj.ext_origin = Origin(in_pieces=True)
+        return await json_pieces.with_pieces(original(obj, request))
+    return await original(obj, request)
+
+
+async def handle_openai(original: Original, route: Any, request: Any, raw_request: Request) -> Any:
+    if (body := _grpc_body.get(None)) is not None:
+        raw_request._json = json.loads(body)
+    return await _reported(original, route, request, raw_request)
+
+
+async def handle_grpc(
+    original: Original, handle: Any, route: str, json_body: bytes, *args: Any, **kwargs: Any
+) -> None:
+    """The gRPC bridge calls the OpenAI routes with a connection that has no body."""
+    _grpc_body.set(json_body)
+    await original(handle, route, json_body, *args, **kwargs)
+
+
+async def _reported(original: Original, route: Any, request: Any, raw_request: Request) -> Any:
+    reply = await original(route, request, raw_request)
+    closes = openai.noted(raw_request, "ext_closes")
+    return reply if closes is None else forced_closes.reported(reply, closes)
+
+
+def convert_openai(
+    original: Original, route: Any, request: Any, raw_request: Request | None = None
+) -> tuple[GenerateReqInput, Any]:
+    origin = openai.adapt(request, raw_request, route.tokenizer_manager.ext_scorer.encoder)
+    obj, request = original(route, request, raw_request)
+    obj.ext_origin = origin
+    return obj, request
+
+
+async def handle_messages(
+    original: Original, route: Any, request: Any, raw_request: Request
+) -> Any:
+    """SGLang makes a chat request of it, and would warn that it enforces no budget."""
+    if (thinking := request.thinking) is not None:
+        raw_request.state.ext_budget_tokens, thinking.budget_tokens = thinking.budget_tokens, None
+    return await _reported(original, route, request, raw_request)
+
+
+async def handle_responses(
+    original: Original, route: Any, request: Any, raw_request: Request | None = None
+) -> Any:
+    if raw_request is None:
+        return await original(route, request, raw_request)
+    manager, body = route.tokenizer_manager, openai.body_of(raw_request)
+    try:
+        tools = route._response_tools_to_chat_tools(request) if "negative_messages" in body else []
+        chat = ChatOptions(tools or None, request.chat_template_kwargs)
+        keys = openai.with_keys(None, body, manager.ext_scorer.encoder, chat)
+        params.parse(keys)  # a stream's status is sent before its prompt is tokenized
+    except ValueError as error:
+        return route.create_error_response(str(error))
+    closes = openai.count_closes(keys, None, raw_request, manager)
+    origin = Origin(openai=True, has_meta_info=False, chat=request, closes=closes)
+    raw_request.state.ext_request = keys, origin
+    return await _reported(original, route, request, raw_request)
+
+
+def generate(
+    original: Original, manager: TokenizerManager, obj: Any, request: Request | None = None
+) -> Any:
+    """Some routes build `obj` where no hook sees it: Responses, and Ollama's, for instance."""
+    if not isinstance(obj, GenerateReqInput):
+        return original(manager, obj, request)
+    if obj.ext_origin is NO_ORIGIN and request is not None:
+        keys, obj.ext_origin = openai.noted(request, "ext_request") or (None, NO_ORIGIN)
+        if keys is None:
+            keys = openai.with_keys(None, openai.body_of(request), manager.ext_scorer.encoder, None)
+        router.add_keys(obj, keys)
+    replies, closes = original(manager, obj, request), getattr(obj.ext_origin, "closes", None)
+    return replies if closes is None else forced_closes.counted(replies, closes)
+
+
+def completion_logprobs(original: Original, **lists: Any) -> Any:
+    fields = original(**lists)
+    entries, tops = (
+        [*(lists.get(f"input_{kind}") or ()), *(lists.get(f"output_{kind}") or ())]
+        for kind in ("token_logprobs", "top_logprobs")
+    )
+    openai_logprobs.complete(fields, entries, tops)
+    return fields
+
+
+def chat_logprobs(
+    original: Original,
+    route: Any,
+    output_token_logprobs: list[Any],
+    output_top_logprobs: list[Any] | None,
+) -> list[Any]:
+    lists = output_token_logprobs, output_top_logprobs
+    shown = original(route, *lists)
+    openai_logprobs.set_bytes(shown, *lists, spelling_of(route.tokenizer_manager.tokenizer))
+    return shown
+
+
+def response_logprobs(original: Original, meta_info: dict[str, Any]) -> list[Any]:
+    lists = meta_info.get("output_token_logprobs") or [], meta_info.get("output_top_logprobs")
+    shown, manager = original(meta_info), http_server.get_global_state().tokenizer_manager
+    openai_logprobs.set_bytes(shown, *lists, spelling_of(manager.tokenizer))
+    return shown

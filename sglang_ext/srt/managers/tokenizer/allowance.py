@@ -1,0 +1,27 @@
+"""A bound on what all scoring calls hold together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+
+class Allowance:
+    """A semaphore of which each holder takes an amount. Those that must wait keep their order."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self._free = size
+        self._turn, self._returned = asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def take(self, amount: int) -> AsyncIterator[None]:
+        amount = min(amount, self.size)
+        async with self._turn:
+            while self._free < amount:
+                self._returned.clear()
+                await self._returned.wait()
+            self._free -= amount
+        try:
+            yield
+        finally:
+            self._free += amount
+            self._returned.set()

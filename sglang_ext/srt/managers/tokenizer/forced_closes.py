@@ -1,0 +1,64 @@
+"""`thinking_forced` in OpenAI's and Anthropic's replies, which have no `meta_info`."""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+from fastapi import Response
+from fastapi.encoders import jsonable_encoder
+from fastapi.responses import StreamingResponse
+
+_KEY = "thinking_forced"
+_LAST_EVENT = re.compile(
+    rb'^data: (?=.*("finish_reason": ?"|"response\.(in)?complete|"message_delta"))(\{.*)$', re.M
+)
+
+Closes = dict[int, int]  # by the index of a choice
+
+
+async def counted(replies: AsyncGenerator[Any, None], closes: Closes) -> AsyncIterator[Any]:
+    """A response with built-in tools generates several times, and its counts add up."""
+    before = dict(closes)
+    async with aclosing(replies):
+        async for reply in replies:
+            for place, out in enumerate(reply if isinstance(reply, list) else [reply]):
+                if _KEY in out["meta_info"]:
+                    index = out.get("index", place)
+                    closes[index] = before.get(index, 0) + out["meta_info"][_KEY]
+            yield reply
+
+
+def reported(reply: Any, closes: Closes) -> Any:
+    """Whatever a route's handler returned, with the counts of its request."""
+    if isinstance(reply, AsyncGenerator):
+        return _events(reply, closes)
+    if isinstance(reply, StreamingResponse):
+        reply.body_iterator = _events(reply.body_iterator, closes)
+    elif closes and isinstance(reply, Response):
+        reply.body = orjson.dumps(_marked(orjson.loads(reply.body), closes))
+        reply.headers["content-length"] = str(len(reply.body))
+    elif closes:
+        return _marked(jsonable_encoder(reply), closes)
+    return reply
+
+
+async def _events(chunks: Any, closes: Closes) -> AsyncIterator[str]:
+    def marked(line: re.Match[bytes]) -> bytes:
+        return b"data: " + orjson.dumps(_marked(orjson.loads(line[3]), closes))
+
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            data = chunk.encode() if isinstance(chunk, str) else chunk
+            yield (_LAST_EVENT.sub(marked, data) if closes else data).decode()
+
+
+def _marked(reply: dict[str, Any], closes: Closes) -> dict[str, Any]:
+    for choice in reply.get("choices", ()):
+        if choice.get("finish_reason") and choice["index"] in closes:
+            choice[_KEY] = closes[choice["index"]]
+    whole = reply.get("response", reply)
+    if whole.get("object") == "response" or whole.get("type") in ("message", "message_delta"):
+        whole[_KEY] = closes[0]
+    return reply

@@ -1,0 +1,135 @@
+"""Limits come before work, and a call adapts to its server."""
+
+import json
+import resource
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support.checkpoints import THINK, TINY_VOCAB, tiny_llama
+from support.harness import GPU, generation
+from support.scored import check_arrays, check_reply, random_ids, reference
+
+pytestmark = pytest.mark.each_release
+SCORE = "/v1/logprobs"
+
+
+def listed(part, count, start=b'{"items": [{"continuation": [', end=b"]}]}"):
+    return start + part * count + part.rstrip(b",") + end
+
+
+def budget(**keys):
+    return generation([THINK], 2, custom={"thinking_token_budget": 1} | keys)
+
+
+TOO_LARGE = {
+    "text": lambda: (SCORE, {"items": [{"continuation": "a b " * 2**22}]}, "the limit is 1048576"),
+    "message": lambda: (
+        SCORE, {"items": [{"messages": [{"role": "assistant", "content": "a b " * 2**22}]}]},
+        "the limit is 1048576",
+    ),
+    "negative": lambda: (
+        "/generate",
+        generation([5], 2, custom={"guidance_scale": 2, "negative_prompt": "a b " * 2**22}),
+        "negative_prompt: has some",
+    ),
+    "ids": lambda: (SCORE, listed(b"999,", 2**25 - 99), "limit of 4194304 tokens"),
+    "lists": lambda: (SCORE, listed(b"[],", 2**25), "limit of 4194304 tokens"),
+    "items": lambda: (SCORE, listed(b"{},", 2**21, b'{"items": [', b"]}"), "16384"),
+    "values": lambda: (
+        SCORE, {"items": [{"continuation": [5] * 2000}] * 40, "top_k": 1000}, "67108864 values"
+    ),
+    "markers": lambda: (
+        "/generate", budget(thinking_end=[5] * 40000 + [6], thinking_close=[5] * 80000),
+        "thinking_end: has 40001",
+    ),
+    "marker text": lambda: ("/generate", budget(thinking_close="a b " * 2**22), "thinking_close"),
+    "exits": lambda: ("/generate", budget(thinking_exits=["a"] * 10**6), "thinking_exits"),
+    "candidates": lambda: (
+        "/generate", generation([5], 2, token_ids_logprob=[5] * 300000), "the limit is 1003"
+    ),
+}  # fmt: skip
+
+
+@pytest.fixture
+def capped(server):
+    """The HTTP process may map 1 GiB more than it does when idle."""
+    server.score("a", " b")
+    port = int(server.url.rpartition(":")[2])
+    [pid] = {c.pid for c in psutil.net_connections() if c.laddr.port == port and not c.raddr}
+    limit = psutil.Process(pid).memory_info().vms + 2**30
+    before = resource.prlimit(pid, resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+    yield server
+    resource.prlimit(pid, resource.RLIMIT_AS, before)
+
+
+def test_each_body_over_a_limit_is_refused_in_little_memory(capped):
+    def refused():
+        for name, make in TOO_LARGE.items():
+            route, body, words = make()
+            content = body if isinstance(body, bytes) else json.dumps(body)
+            headers = {"Content-Type": "application/json"}
+            response = capped.http.post(route, content=content, headers=headers)
+            assert response.status_code == 400 and words in response.text, name
+
+    with ThreadPoolExecutor() as pool:
+        senders, answers = [pool.submit(refused) for _ in range(2)], 0
+        while not all(sender.done() for sender in senders):
+            answers += len(capped.generate([5], new=1)["output_ids"])
+        for sender in senders:
+            sender.result()
+    assert answers > 1 and capped.score("a", " b")["token_ids"]
+
+
+def test_more_items_than_the_queue_holds(server, model):
+    items = [{"context": [5], "continuation": random_ids(40, seed)} for seed in range(100)]
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda part: server.post(SCORE, items=part), [items[:33], items]))
+    assert [len(reply["results"]) for reply in replies] == [33, 100]
+    last = items[-1]["continuation"]
+    check_arrays(replies[1]["results"][-1], reference(model, [5], last), last)
+
+
+def test_wide_and_narrow_requests_in_one_batch(server, model):
+    shapes = [(0, 0), (3, 2), (200, 0), (250, 0), (2, 900), (TINY_VOCAB, 1)]
+    requests = [
+        {"input_ids": [5, 6 + n], "new": 12, "top_logprobs_num": k}
+        | ({"token_ids_logprob": random_ids(m, n)} if m else {})
+        for n, (k, m) in enumerate(shapes)
+    ]
+    requests.append({"input_ids": [5], "new": 12, "return_logprob": False})
+    server.post("/pause_generation", mode="in_place")
+    replies = server.together(requests, lambda: server.resume(0.5))
+    for request, reply in zip(requests, replies, strict=True):
+        check_reply(model, request, reply)
+
+
+@pytest.mark.skipif(GPU, reason="a GPU is done before the pause")
+def test_a_result_names_the_weights_that_scored_it(server, model, tmp_path):
+    """Items of several chunks are in flight, some of them half done."""
+    other = shutil.copytree(model, tmp_path / "other")
+    versions = {"old": model, "new": tiny_llama(other, 1, max_position_embeddings=2048)}
+    items = [{"context": [5 + n], "continuation": random_ids(900, n)} for n in range(24)]
+
+    def update(version):
+        body = {"model_path": versions[version], "weight_version": version, "flush_cache": False}
+        assert server.post("/update_weights_from_disk", **body)["success"]
+
+    update("old")
+    with ThreadPoolExecutor() as pool:
+        before = len(server.log())
+        call = pool.submit(server.post, SCORE, items=items)
+        while server.log()[before:].count("Prefill batch") < 6:
+            time.sleep(0.01)
+        server.post("/pause_generation", mode="in_place")
+        update("new")
+        server.post("/continue_generation")
+        results = call.result()["results"]
+    update("old")
+    server.flush()
+    assert {result["weight_version"] for result in results} == versions.keys()
+    for item, result in zip(items, results, strict=True):
+        rows = reference(versions[result["weight_version"]], *item.values())
+        check_arrays(result, rows, item["continuation"])

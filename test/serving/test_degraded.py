@@ -1,0 +1,48 @@
+"""Servers on which a part of the plugin is missing: they serve the rest, and name what fails."""
+
+import pytest
+from support.budgeted import budgeted
+from support.guided import guided
+from support.harness import generation, serve
+from support.scored import check_reply
+
+LISTS = {"input_ids": [5, 6, 7], "new": 3, "logprob_start_len": 0, "top_logprobs_num": 2}
+KEYS = {
+    "guidance_scale": guided([5], None, 2, 40),
+    "thinking_token_budget": budgeted([5], 1, 1),
+    "logprob_arrays": LISTS | {"custom": {"logprob_arrays": True}},
+}
+ANTHROPIC = {
+    "model": "tiny", "messages": [{"role": "user", "content": "a"}], "max_tokens": 3,
+    "thinking": {"type": "enabled", "budget_tokens": 1024},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("probe", "cause", "warning"),
+    [
+        pytest.param(
+            "broken",
+            "failed at the start",
+            "Thinking budgets are off",
+            marks=pytest.mark.each_release,
+        ),
+        ("absent", "scheduler runs without sglang-ext", ""),
+    ],
+)
+def test_what_is_missing_is_named(tiny, probe, cause, warning):
+    with serve(
+        tiny, "--reasoning-parser qwen3", {"PROBE": probe}, cold=probe == "absent"
+    ) as server:
+        for key, request in KEYS.items():
+            message = server.refusal("/generate", **generation(**request))
+            assert key in message and cause in message
+            assert (
+                cause in server.http.post("/generate", json=generation(**request, stream=True)).text
+            )
+        assert cause in server.refusal("/v1/logprobs", items=[{"continuation": [5]}])
+        check_reply(tiny, LISTS, server.generate(**LISTS))
+        reply = server.post("/v1/messages", **ANTHROPIC)
+        assert reply["usage"]["output_tokens"] == 3 and "thinking_forced" not in reply
+        assert "thinking.budget_tokens is not enforced" in server.log() and warning in server.log()
+        server.flush()

@@ -1,0 +1,39 @@
+"""Every feature on models that are not a plain Llama."""
+
+import pytest
+import torch
+import transformers
+from support.budgeted import check_budgets_by_ids
+from support.checkpoints import TINY_VOCAB
+from support.guided import check_guided_scoring, check_mixed_pairs
+from support.harness import RETRACT, serve
+from support.scored import check_mixed
+
+SHAPE = {
+    "vocab_size": TINY_VOCAB, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2,
+    "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.1,
+    "max_position_embeddings": 512, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+KINDS = {
+    "sliding windows, and a softcapped head that is tied": lambda: transformers.Gemma2Config(
+        **SHAPE, sliding_window=8, final_logit_softcapping=6.0, attn_logit_softcapping=None,
+        query_pre_attn_scalar=64,
+    ),
+    "experts": lambda: transformers.Qwen3MoeConfig(
+        **SHAPE, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_feature(kind, tmp_path):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(KINDS[kind]()).bfloat16().save_pretrained(
+        tmp_path
+    )
+    model, env = str(tmp_path), RETRACT | {"SGLANG_DISABLED_MODEL_ARCHS": ""}
+    with serve(model, "--skip-tokenizer-init --chunked-prefill-size 32", env) as server:
+        check_mixed(server, model, count=14, new=12)
+        assert check_mixed_pairs(server, model, count=12, new=12, exact=False) > 0
+        check_guided_scoring(server, model)
+        check_budgets_by_ids(server, model)

@@ -1,0 +1,44 @@
+"""Two pipeline stages: the last has the head, and the first replies."""
+
+import pytest
+import torch
+from support.budgeted import budgeted
+from support.guided import guided
+from support.harness import generation, serve
+from support.scored import check_arrays, check_mixed, random_ids, reference
+
+pytestmark = [
+    pytest.mark.each_release,
+    pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    flags = "--pp-size 2 --chunked-prefill-size 16 --reasoning-parser qwen3"
+    with serve(tiny, flags, {"SGLANG_PP_SKIP_PURE_CHUNKED_OUTPUT_COMM": "1"}) as server:
+        yield server
+
+
+def test_a_key_that_asks_for_nothing_is_served(server):
+    reply = server.post("/v1/completions", model="tiny", prompt="a", max_tokens=2, guidance_scale=1)
+    assert reply["usage"]["completion_tokens"] == 2
+
+
+def test_scoring_in_chunks_and_after_a_shared_context(server, tiny):
+    context, options = random_ids(40, 0), {"top_k": 3, "candidate_ids": [4], "return_ranks": True}
+    items = [{"context": context, "continuation": random_ids(n, n)} for n in (70, 1, 5, 33)]
+    reply = server.post("/v1/logprobs", items=items, return_entropy=True, **options)
+    for item, result in zip(items, reply["results"], strict=True):
+        check_arrays(result, reference(tiny, *item.values()), item["continuation"], 3, [4])
+    assert reply["usage"]["cached_tokens"] >= 3 * 39
+
+
+def test_lists_and_arrays_of_prompts_and_outputs(server, tiny):
+    check_mixed(server, tiny, count=21, new=8)
+    server.flush()
+
+
+def test_guidance_and_budgets_are_refused(server):
+    for request in guided([5], None, 2, 4), budgeted([5], 1, 4):
+        assert "--pp-size" in server.refusal("/generate", **generation(**request))
