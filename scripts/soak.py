@@ -85,7 +85,7 @@ def on_a_route(messages: list[dict[str, str]], random: np.random.Generator) -> C
     keys = MARKERS | {"thinking_token_budget": 2, "guidance_scale": random.choice([1, 1.5])}
     route, body = [
         ("/v1/responses", {"input": messages, "max_output_tokens": 8}),
-        ("/v1/messages", {"model": "soak", "messages": messages, "max_tokens": 6}),
+        ("/v1/messages", {"messages": messages, "max_tokens": 6}),
         ("/v1/chat/completions", {"messages": messages, "max_tokens": 6}),
     ][random.integers(3)]
     return Call("route", route, {"temperature": 0} | keys | body)
@@ -139,6 +139,9 @@ async def soak(url: str, args: argparse.Namespace) -> list[str]:
     headers = {"Authorization": f"Bearer {args.api_key}"} if args.api_key else {}
     options = {"timeout": args.timeout, "limits": fresh, "headers": headers}
     async with httpx.AsyncClient(base_url=url, **options) as client:
+        model = (await client.get("/v1/models")).json()["data"][0]["id"]
+        for call in calls:
+            call.body.update({"model": model} if call.kind == "route" else {})
         solos = {i: await send(client, c) for i, c in enumerate(calls) if c.kind != "abandoned"}
         for index, solo in solos.items():
             if solo.status != (400 if calls[index].kind == "bad" else 200):

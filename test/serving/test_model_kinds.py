@@ -17,7 +17,7 @@ SHAPE = {
 KINDS = {
     "sliding windows, and a softcapped head that is tied": lambda: transformers.Gemma2Config(
         **SHAPE, sliding_window=8, final_logit_softcapping=6.0, attn_logit_softcapping=None,
-        query_pre_attn_scalar=64,
+        query_pre_attn_scalar=64, hidden_act="gelu_pytorch_tanh",
     ),
     "experts": lambda: transformers.Qwen3MoeConfig(
         **SHAPE, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128,

@@ -28,7 +28,7 @@ def check_loops(server):
         ([12] * 50, {"logit_bias": {"12": 100}}, 70),
         ([5, 6, 7] * 22, {"logit_bias": never}, 3),
         ([5], few, 4),
-        ([5], few | {"temperature": 50}, 3),
+        ([5], few | {"temperature": 50, "top_k": 2}, 3),
         ([6], {"logit_bias": never, "temperature": 2}, 3),
     ]
     keys = {"thinking_close": CLOSE}

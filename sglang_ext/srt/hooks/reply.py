@@ -1,5 +1,6 @@
 """The tokenizer manager, as results come back: from the scheduler's message to `meta_info`."""
 
+import logging
 from http import HTTPStatus
 from typing import Any
 
@@ -17,6 +18,9 @@ from sglang_ext.srt.managers.tokenizer import (
 from sglang_ext.srt.managers.tokenizer.req_state import NOT_ASKED, Asked, received
 from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
+logger = logging.getLogger(__name__)
+_LACKS_PLUGIN = "this server's scheduler runs without sglang-ext"
+
 
 def receive(original: Original, manager: TokenizerManager, recv_obj: Any) -> Any:
     info = unwrap_from_pickle(getattr(recv_obj, "customized_info", None))
@@ -31,6 +35,7 @@ def receive(original: Original, manager: TokenizerManager, recv_obj: Any) -> Any
             if result.budgeted:
                 thinking.count_closes(state, result.closes, new_output_ids(recv_obj, row))
         elif asked is not NOT_ASKED and not hasattr(state, "ext_received"):
+            received(state)
             _fail_if_ignored(manager, recv_obj, row, asked)
     return original(manager, recv_obj)
 
@@ -38,14 +43,18 @@ def receive(original: Original, manager: TokenizerManager, recv_obj: Any) -> Any
 def _fail_if_ignored(manager: TokenizerManager, recv_obj: Any, row: int, asked: Asked) -> None:
     """The request's first output has no result of ours, so its scheduler lacks the plugin."""
     reason = recv_obj.finished_reasons[row]
-    if not asked.message.needs_plugin or (reason and reason["type"] == "abort"):
+    if reason and reason["type"] == "abort":
+        return
+    if not asked.message.needs_plugin:
+        if budget := asked.message.budget:
+            logger.warning("%s is not enforced: %s", budget.key, _LACKS_PLUGIN)
         return
     if reason is None:
         manager.abort_request(recv_obj.rids[row])
     keys = ", ".join(sorted(asked.params.model_fields_set))
     recv_obj.finished_reasons[row] = {
         "type": "abort",
-        "message": f"{keys} cannot be served: this server's scheduler runs without sglang-ext",
+        "message": f"{keys} cannot be served: {_LACKS_PLUGIN}",
         "status_code": HTTPStatus.BAD_REQUEST,
         "err_type": "BadRequestError",
     }

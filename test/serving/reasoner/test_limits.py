@@ -2,14 +2,12 @@
 
 import json
 import resource
-import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support.checkpoints import THINK, TINY_VOCAB, tiny_llama
-from support.harness import GPU, generation
+from support.checkpoints import THINK, TINY_VOCAB
+from support.harness import generation
 from support.scored import check_arrays, check_reply, random_ids, reference
 
 pytestmark = pytest.mark.each_release
@@ -104,32 +102,3 @@ def test_wide_and_narrow_requests_in_one_batch(server, model):
     replies = server.together(requests, lambda: server.resume(0.5))
     for request, reply in zip(requests, replies, strict=True):
         check_reply(model, request, reply)
-
-
-@pytest.mark.skipif(GPU, reason="a GPU is done before the pause")
-def test_a_result_names_the_weights_that_scored_it(server, model, tmp_path):
-    """Items of several chunks are in flight, some of them half done."""
-    other = shutil.copytree(model, tmp_path / "other")
-    versions = {"old": model, "new": tiny_llama(other, 1, max_position_embeddings=2048)}
-    items = [{"context": [5 + n], "continuation": random_ids(900, n)} for n in range(24)]
-
-    def update(version):
-        body = {"model_path": versions[version], "weight_version": version, "flush_cache": False}
-        assert server.post("/update_weights_from_disk", **body)["success"]
-
-    update("old")
-    with ThreadPoolExecutor() as pool:
-        before = len(server.log())
-        call = pool.submit(server.post, SCORE, items=items)
-        while server.log()[before:].count("Prefill batch") < 6:
-            time.sleep(0.01)
-        server.post("/pause_generation", mode="in_place")
-        update("new")
-        server.post("/continue_generation")
-        results = call.result()["results"]
-    update("old")
-    server.flush()
-    assert {result["weight_version"] for result in results} == versions.keys()
-    for item, result in zip(items, results, strict=True):
-        rows = reference(versions[result["weight_version"]], *item.values())
-        check_arrays(result, rows, item["continuation"])

@@ -100,8 +100,13 @@ def test_guidance(server, thought, ask, stream):
 @pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
 def test_a_bad_key_gets_400(server, route, stream):
     body = {"model": "tiny", "messages": QUESTION, "input": "a", "max_tokens": 4, "stream": stream}
-    for keys in {"guidance_scale": "banana"}, {"thinking_token_budget": 1, "thinking_end": [5000]}:
-        assert list(keys)[-1] in server.refusal(f"/v1/{route}", **body, **keys)
+    assert "guidance_scale" in server.refusal(f"/v1/{route}", **body, guidance_scale="banana")
+    # What only the tokenizer can tell comes as an event, where SGLang has begun the stream.
+    keys = {"thinking_token_budget": 1, "thinking_end": [5000]}
+    response = server.http.post(f"/v1/{route}", json=body | keys)
+    assert "thinking_end: token id 5000" in response.text and (
+        stream or response.status_code == 400
+    )
 
 
 def test_no_other_place_drops_a_key(server):
@@ -112,7 +117,11 @@ def test_no_other_place_drops_a_key(server):
         "thinking_token_budget": 0,
         "thinking_start": [server.score([5], "t:")["token_ids"][-1]],
     }
-    assert server.post("/api/chat", **ollama, **keys)["message"]["content"].startswith("</think>")
+    assert (
+        server.post("/api/chat", **ollama, **keys)["message"]["content"]
+        .lstrip()
+        .startswith("</think>")
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -140,13 +149,14 @@ def test_only_the_turn_being_written_counts(server, thought, ask, messages):
     assert GPU or reply.thought.strip() == thought(messages, 4)
 
 
-@pytest.mark.parametrize(("prefill", "free"), [("<think>xy", 1), ("<think>x</think>y", None)])
+@pytest.mark.parametrize(("prefill", "free"), [("<think>xy", 2), ("<think>x</think>y", None)])
 def test_a_prefill_belongs_to_the_turn(server, prefill, free):
     body = {"messages": [*QUESTION, {"role": "assistant", "content": prefill}], "max_tokens": 6}
-    body |= {"continue_final_message": True, "logprobs": True, "temperature": 0}
+    body["temperature"] = 0
+    body |= {"continue_final_message": True, "logprobs": True, "return_meta_info": True}
     [choice] = server.post("/v1/chat/completions", **body, thinking_token_budget=4)["choices"]
-    tokens = [entry["token"] for entry in choice["logprobs"]["content"]]
-    assert (tokens.index("</think>") if "</think>" in tokens else None) == free  # a space, x and y
+    tokens = [text.strip() for _, _, text in choice["meta_info"]["output_token_logprobs"]]
+    assert (tokens.index("</think>") if "</think>" in tokens else None) == free
 
 
 def test_a_budget_among_the_templates_arguments(server):

@@ -67,10 +67,10 @@ def test_keys_and_fields_together(server, custom, on, fields, batch):
     nested=st.booleans(),
     route=st.sampled_from(["chat/completions", "messages", "responses", "completions"]),
 )
-def test_the_openai_routes(server, keys, nested, route):
+def test_the_openai_routes(server, tiny, keys, nested, route):
     body = {"model": "tiny", "max_tokens": 2} | ({"custom_params": keys} if nested else keys)
     own = {
         "completions": {"prompt": "a", "echo": True},
-        "responses": {"model": None, "input": "a", "max_output_tokens": 4},
+        "responses": {"model": tiny, "input": "a", "max_output_tokens": 4},
     }.get(route, {"messages": [{"role": "user", "content": "a"}]})
     check_answered(server, f"/v1/{route}", body | own)

@@ -71,7 +71,7 @@ UNREAD = [
 VARYING = "id", "created", "_at", "time", "_ts", "latency", "cached", "cache_read", "input_tokens"
 
 
-def calls():
+def calls(model):
     draw = random.Random(0)
 
     def some(fields, share):
@@ -90,7 +90,7 @@ def calls():
         else:
             yield (
                 route,
-                body | draw.choice(CHOICE) | ({"model": "m"} if "resp" not in route else {}),
+                body | draw.choice(CHOICE) | {"model": model},
             )
 
 
@@ -132,8 +132,8 @@ def streamed(route, text):
     return joined
 
 
-def replies(server):
-    for route, body in calls():
+def replies(server, model):
+    for route, body in calls(model):
         response = server.http.post(route, json=body)
         if not response.is_success:
             yield response.status_code
@@ -145,8 +145,8 @@ def replies(server):
 
 def test_generated_requests_get_stocks_replies(server, tiny):
     with serve(tiny, "--reasoning-parser qwen3", STOCK) as stock:
-        expected = list(replies(stock))
+        expected = list(replies(stock, tiny))
     near = json.loads(json.dumps(expected), parse_float=lambda x: pytest.approx(float(x), abs=1e-3))
-    for call, theirs, ours in zip(calls(), near, replies(server), strict=True):
+    for call, theirs, ours in zip(calls(tiny), near, replies(server, tiny), strict=True):
         assert ours == theirs, call
     assert COUNT // 2 < sum(not isinstance(reply, int) for reply in expected) < COUNT

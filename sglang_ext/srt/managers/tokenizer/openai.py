@@ -5,6 +5,7 @@ from typing import Any, Self
 from fastapi import Request
 from pydantic import field_validator, model_validator
 
+from sglang_ext import params
 from sglang_ext.params import PUBLIC_KEYS, THINKING_KEYS
 from sglang_ext.srt.compat import api
 from sglang_ext.srt.managers.tokenizer import router
@@ -75,6 +76,8 @@ def adapt(request: Any, connection: Request | None, encoder: ItemEncoder) -> Ori
     chat = ChatOptions(request.tools, request.chat_template_kwargs) if is_chat else None
     custom = router.merged(request.custom_params, router.take_keys(request))
     custom = with_keys(custom, body_of(connection), encoder, chat)
+    if request.stream:  # Anthropic's status is sent before the prompt is tokenized
+        params.parse(custom)
     request.custom_params = custom or request.custom_params
     hint = noted(connection, "ext_budget_tokens")
     origin = Origin(
