@@ -53,7 +53,10 @@ def make_call(kind: str, random: np.random.Generator) -> Call:
     if kind == "looping":
         keys = MARKERS | {"thinking_loop_repeats": 3, "logprob_arrays": True}
         loop = {"logit_bias": {"12": 100}, "max_new_tokens": 40, "custom_params": keys}
-        body = {"input_ids": [*ids(9), START, *[12] * 60], "sampling_params": GREEDY | loop}
+        body: dict[str, Any] = {
+            "input_ids": [*ids(9), START, *[12] * 60],
+            "sampling_params": GREEDY | loop,
+        }
         return Call(kind, "/generate", body | {"return_logprob": True})
     if kind == "abandoned" and random.random() < 0.3:
         return Call(kind, "/v1/logprobs", {"items": [{"continuation": ids(90)} for _ in range(20)]})

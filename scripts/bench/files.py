@@ -19,7 +19,9 @@ import transformers
 from bench import results
 from bench.servers import launched
 
-ROWS, PADDING = 3000, 4096
+# Even the smaller file is several times DuckDB's buffers, which a shorter one does not fill.
+ROWS, PADDING = 3000, 32000
+FLAGS = "--load-format dummy --disable-radix-cache --max-running-requests 128"
 # Every input, and each output three times.
 FORMATS = {
     "jsonl": "jsonl", "json": "parquet", "csv": "jsonl", "tsv": "parquet", "txt": "jsonl",
@@ -28,7 +30,7 @@ FORMATS = {
 
 
 def write(path: Path, count: int) -> None:
-    """Each row has two tokens to score, and 4 KB that are only carried along."""
+    """Each row has two tokens to score, and 32 KB that are only carried along."""
     rows = [{"text": "ab", "note": str(number).rjust(PADDING, "x")} for number in range(count)]
     if path.suffix == ".parquet":
         pq.write_table(pa.Table.from_pylist(rows), path)
@@ -81,7 +83,7 @@ def main() -> None:
     found = results.Results("files", args.data)
     with (
         tempfile.TemporaryDirectory() as folder,
-        launched(small_model(Path(folder)), args.port, "--load-format dummy") as url,
+        launched(small_model(Path(folder)), args.port, FLAGS) as url,
     ):
         for reads, writes in FORMATS.items():
             small, large = (peak_mib(url, count, reads, writes) for count in (ROWS, 10 * ROWS))

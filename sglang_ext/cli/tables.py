@@ -132,8 +132,9 @@ def _cause(message: str) -> str:
 def _copied(chunks: Iterable[str]) -> Iterator[tuple[Any, str]]:
     import duckdb
 
-    # The limit stops DuckDB from caching the file, and no extension is ever downloaded.
-    settings = {"threads": 1, "memory_limit": "256MB", "autoinstall_known_extensions": False}
+    settings = {
+        "threads": 1, "enable_external_file_cache": False, "autoinstall_known_extensions": False,
+    }  # fmt: skip
     with (
         tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="") as copy,
         duckdb.connect(config=settings | {"temp_directory": ""}) as database,

@@ -6,6 +6,7 @@ import codecs
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -17,7 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_ext.cli import flags
+from sglang_ext.cli import flags, tables
 
 ENCODINGS = {
     "utf-8": lambda text: text.encode(),
@@ -183,3 +184,10 @@ def test_folders_globs_and_zips_come_in_order(tmp_path):
     assert lines[0].name == f"{tmp_path}/a.jsonl, line 1"
     found = fields(tmp_path / "b/*.jsonl", None, f"{tmp_path}/a.jsonl")
     assert [row["text"] for row in found] == ["b/1.jsonl", "b/2.jsonl", "a.jsonl"]
+
+
+def test_a_table_of_long_documents():
+    """DuckDB holds 2,048 rows at once, however long they are."""
+    chunks = itertools.chain(["text\n"], itertools.repeat("x" * 300000 + "\n", 1000))
+    rows = tables.delimited(chunks, tables.Options(["text"]), tabs=False)
+    assert [len(row["text"]) for _, row in rows] == [300000] * 1000

@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy.special import log_softmax
 from support.checkpoints import tiny_llama
-from support.harness import GPU, child_env, generation
+from support.harness import BEFORE_1_0, GPU, child_env, generation
 from support.launcher import wait_for_killed_children
 from support.scored import arrays_of, check_arrays, logits, random_ids
 
@@ -55,6 +55,24 @@ def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
         assert isinstance(result.top_ids, np.ndarray)
     with pytest.raises(ValueError, match=r"items\[0\].continuation"):
         score(engine, [{"continuation": []}])
+
+
+@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0 has no gRPC bridge in Python")
+def test_the_grpc_bridge_drops_no_key(engine):
+    from sglang.srt.entrypoints.grpc_bridge import RuntimeHandle
+
+    body, sent = b'{"model": "tiny", "prompt": [5], "guidance_scale": "banana"}', []
+
+    async def ask():
+        handle = RuntimeHandle(
+            engine.tokenizer_manager, engine.template_manager, engine.server_args
+        )
+        await handle._run_openai_request(
+            "completion", body, lambda data, **_: sent.append(data), False
+        )
+
+    engine.loop.run_until_complete(ask())
+    assert b"guidance_scale: Input should be a valid number" in sent[0]
 
 
 def test_a_list_over_a_limit_is_split(engine, monkeypatch):

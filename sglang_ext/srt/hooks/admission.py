@@ -66,7 +66,7 @@ def _read_message(req: Req) -> ExtState:
     sampling = req.sampling_params = copy.copy(req.sampling_params)
     custom = dict(sampling.custom_params)
     try:
-        state = ExtState(ExtRequest.decode(custom.pop(REQUEST_KEY)))
+        state = ExtState(ExtRequest.decode(custom.pop(REQUEST_KEY)), awaited=True)
     except (msgspec.DecodeError, TypeError):
         state = ExtState(ExtRequest(), f"{REQUEST_KEY} is private to sglang-ext")
     sampling.custom_params = custom if state.asked.had_custom_params else None

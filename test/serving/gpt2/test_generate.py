@@ -38,6 +38,10 @@ ARRAYS = {"logprob_arrays": True}
             {"top_logprobs_num": V, "token_ids_logprob": list(range(V)), "new": 1000},
             "the limit is 67108864 values",
         ),
+        (
+            {"top_logprobs_num": V, "token_ids_logprob": list(range(20000)), "new": None},
+            "at each of 1022 tokens",
+        ),
         ({"custom": {"_ext_unknown": None}}, "_ext_unknown"),
     ],
 )

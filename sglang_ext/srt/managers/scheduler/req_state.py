@@ -97,7 +97,7 @@ class ExtState:
     shadow: Shadow | None = None
     trace: Trace | None = None
     loops: LoopWatch | None = None
-    replied: bool = False
+    awaited: bool = False  # the tokenizer manager has yet to learn that we took its message
 
     @property
     def is_item(self) -> bool:
@@ -118,9 +118,9 @@ class ExtState:
         if (trace := self.trace) is not None and trace.returned:
             steps, trace.sent = trace.steps[trace.sent : sent_tokens], sent_tokens
         budgeted = self.asked.budget is not None
-        if self.replied and not budgeted and (prompt, records, steps) == (None, None, None):
+        if not (self.awaited or budgeted) and (prompt, records, steps) == (None, None, None):
             return None
-        self.replied = True
+        self.awaited = False
         closes = self.loops.replay(output, sent_tokens)[1] if self.loops else None
         return ExtResult(prompt, records, steps, budgeted, closes)
 

@@ -1,5 +1,6 @@
 """SGLang's OpenAI and Anthropic routes: our keys in their bodies, and an echoed prompt."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 from fastapi import Request
@@ -60,10 +61,12 @@ def with_keys(
     }
     sources = dict.fromkeys(keys, "in custom_params")
     for place, given in places.items():
-        for key in PUBLIC_KEYS & given.keys() if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            continue
+        for key in (key for key in PUBLIC_KEYS & given.keys() if given[key] is not None):
             if keys.get(key) is None:
                 keys[key], sources[key] = given[key], place
-            elif given[key] is not None and given[key] != keys[key]:
+            elif given[key] != keys[key]:
                 raise ValueError(f"{key} has one value {place} and another {sources[key]}")
     if keys.get("negative_messages") is not None and chat is not None:
         _encode_messages(keys, encoder, chat)
@@ -89,7 +92,7 @@ def adapt(request: Any, connection: Request | None, encoder: ItemEncoder) -> Ori
         closes=count_closes(custom, hint, connection, encoder.manager),
     )
     if not is_chat and request.echo and request.logprobs is not None:
-        origin = origin._replace(echoes=True, hides_top=request.logprobs == 0)
+        origin = replace(origin, echoes=True, hides_top=request.logprobs == 0)
         # SGLang leaves the prompt out unless at least one alternative is asked for.
         request.logprobs = request.logprobs or 1
     return origin

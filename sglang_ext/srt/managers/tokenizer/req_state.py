@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from sglang_ext.params import DEFAULTS, Params
 from sglang_ext.srt.compat.api import ReqState
@@ -11,16 +11,18 @@ from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, PromptResul
 from sglang_ext.srt.managers.tokenizer.spelling import Offsets
 
 
-def _left_out(_: object) -> tuple[Any, ...]:
+class _Private:
     """SGLang pickles requests into its dumps, which must open without the plugin."""
-    return tuple, ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
 
-def _shared(record: Any, _: object) -> Any:
-    return record
-
-
-class Origin(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Origin(_Private):
     """What the route knows of a request, as `obj.ext_origin`."""
 
     openai: bool = False  # its reply is built from SGLang's lists, and cannot hold numpy
@@ -38,19 +40,16 @@ class Origin(NamedTuple):
     # Takes the request, and the ids and media that SGLang's processor made. Returns the prompt.
     complete: Callable[[Any, list[int], Any], list[int]] | None = None
 
-    __reduce__, __deepcopy__ = _left_out, _shared
-
 
 NO_ORIGIN = Origin()
 
 
-class Asked(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Asked(_Private):
     """The request's keys, and what the scheduler was sent, as `obj.ext_asked`."""
 
     params: Params = DEFAULTS
-    message: ExtRequest = ExtRequest()
-
-    __reduce__, __deepcopy__ = _left_out, _shared
+    message: ExtRequest = field(default_factory=ExtRequest)
 
 
 NOT_ASKED = Asked()

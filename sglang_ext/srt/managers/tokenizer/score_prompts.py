@@ -1,5 +1,6 @@
 """A call's items, checked against the model and turned into prompts for SGLang."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -106,7 +107,7 @@ class Prompts:
                 fields = score_images.request_fields(encoded, self.manager)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from error
-            origin = origin._replace(complete=partial(self._complete, index))
+            origin = replace(origin, complete=partial(self._complete, index))
         return Prompt(index, ids, start, shared, origin, fields)
 
     def _complete(self, index: int, obj: Any, processed: list[int], media: Any) -> list[int]:
@@ -114,7 +115,7 @@ class Prompts:
         encoded = self.encoded[index] = score_images.expanded(self.encoded[index], processed, media)
         self._check_length(len(encoded.ids), "with its images, it ")
         ids, obj.logprob_start_len, scored = _fed(encoded, obj.ext_origin.item.candidate_ids)
-        obj.ext_origin = obj.ext_origin._replace(item=scored)
+        obj.ext_origin = replace(obj.ext_origin, item=scored)
         score_images.append_text(media, ids[len(processed) :].tolist())
         return ids.tolist()
 

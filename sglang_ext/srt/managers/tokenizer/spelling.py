@@ -19,9 +19,8 @@ class Spelling:
         # Decoding drops the space before a first word, so another word must come first.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._skip = len(tokenizer.decode(self._anchor))
-        self.text, self.raw, self.is_byte, self.is_special = map(
-            cache, (self.decode, self._raw, self._is_byte, self._is_special)
-        )
+        self.text, self.raw = cache(self.decode), cache(self._raw)
+        self.is_byte, self.is_special = cache(self._is_byte), cache(self._is_special)
 
     def decode(self, *tokens: int) -> str:
         return self.tokenizer.decode([*self._anchor, *tokens])[self._skip :]
