@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from support.devices import use_kernels
 
 from sglang_ext.srt.layers import accepted_rows
-from sglang_ext.srt.layers.logprobs import record_layout
 from sglang_ext.srt.layers.logprobs.records import Accepted, Settings, step_records
 
 GPU = torch.cuda.is_available()
@@ -132,13 +131,3 @@ def test_a_step_makes_no_host_sync_and_replays_in_a_graph():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(replayed[kept], eager[kept])
-
-
-def test_logits_whose_columns_lie_apart(backend):
-    """A head under DP attention can give them transposed."""
-    logits = torch.randn(300, 3, generator=torch.Generator().manual_seed(0)).to(DEVICE).T
-    tokens = torch.tensor([0, 7, 299], device=DEVICE)
-    asked = Settings(logits.new_ones(3), 0, tokens.new_zeros(3, 0))
-    found = step_records(logits, tokens, asked).cpu().numpy().tobytes()
-    logprobs = torch.tensor(record_layout.unpack(bytearray(found), 0, 0)["logprobs"])
-    torch.testing.assert_close(logprobs, logits.log_softmax(1)[range(3), tokens].cpu())

@@ -25,18 +25,22 @@ _grpc_body: ContextVar[bytes] = ContextVar("grpc_body")
 
 
 def check_generate(original: Original, body: Any) -> str | None:
-    given = body.keys() & params.PUBLIC_KEYS if isinstance(body, dict) else ()
-    for key in sorted(given):
-        if body[key] is not None and key not in GenerateReqInput.__dataclass_fields__:
-            return f"{key} belongs in sampling_params.custom_params"
+    if isinstance(body, dict):
+        dropped = body.keys() - GenerateReqInput.__dataclass_fields__.keys()
+        keys = {key: body[key] for key in dropped}
+        if isinstance(nested := keys.get("custom_params"), dict):
+            keys |= nested
+        for key in sorted(params.PUBLIC_KEYS & keys.keys()):
+            if keys[key] is not None:
+                return f"{key} belongs in sampling_params.custom_params"
     return original(body)
 
 
 async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
     if (call := router.scoring_call(obj)) is not None:
         return await routes.answer(request, call)
-    if obj.return_logprob and not obj.stream:
-        obj.ext_origin = Origin(in_pieces=True)
+    obj.ext_origin = Origin(in_pieces=bool(obj.return_logprob and not obj.stream))
+    if obj.ext_origin.in_pieces:
         return await json_pieces.with_pieces(original(obj, request))
     return await original(obj, request)
 

@@ -110,8 +110,11 @@ def test_a_bad_key_gets_400(server, route, stream):
 
 
 def test_no_other_place_drops_a_key(server):
-    request = generation([5], 2) | {"guidance_scale": 2}
-    assert "belongs in sampling_params" in server.http.post("/generate", json=request).text
+    for misplaced in {"guidance_scale": 2}, {"custom_params": {"guidance_scale": 2}}:
+        response = server.http.post("/generate", json=generation([5], 2) | misplaced)
+        assert response.status_code == 400 and "belongs in sampling_params" in response.text
+    # This one is SGLang's own field there.
+    assert server.generate([5], new=1, return_logprob=False, return_entropy=True)["output_ids"]
     ollama = {"model": "tiny", "messages": QUESTION, "stream": False, "options": {"num_predict": 4}}
     keys = {
         "thinking_token_budget": 0,
