@@ -113,6 +113,7 @@ def test_a_card_that_torch_cannot_use_is_warned_of_once(monkeypatch, tmp_path, c
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     monkeypatch.setattr(platform, "PCI_DEVICES", tmp_path)
     monkeypatch.setattr(os, "environ", {})
+    caplog.set_level("WARNING")
     for name, vendor, kind in ("display", "0x1234", "0x030000"), ("gpu", "0x10de", "0x030200"):
         assert not caplog.records
         (tmp_path / name).mkdir()

@@ -45,7 +45,8 @@ class Scorer:
         places = asyncio.Semaphore(self.args.concurrency)
         tasks: asyncio.Queue[asyncio.Task[list[Line]]] = asyncio.Queue()
         loaded = map(_with_images_loaded, self._up_to_a_stop(lines))
-        source = calls.split(loaded, _size, calls.width(self.options))
+        width = calls.width(self.options)
+        source = calls.split(loaded, partial(_size, width=width), width)
 
         async def feed() -> None:
             async for call in _in_background(source):
@@ -163,8 +164,12 @@ class Scorer:
         return [result for reply in replies for result in reply["results"]]
 
 
-def _size(line: Line) -> int:
-    return calls.size(list(line.items.values()))
+def _size(line: Line, width: int) -> int:
+    """The columns that are only carried along count too, up to about 2 MB in a call."""
+    tokens = calls.size(list(line.items.values()))
+    with contextlib.suppress(RecursionError):
+        tokens = max(tokens, calls.size(line.fields) // max(2, width // 4))
+    return tokens
 
 
 def _with_images_loaded(line: Line) -> Line:

@@ -23,8 +23,9 @@ def soon(read):
 def test_exported_metrics_and_the_log_hold_arrays_and_lists(tiny, tmp_path, tmp_path_factory):
     dumps = tmp_path_factory.mktemp("dumps")
     flags = f"--export-metrics-to-file --export-metrics-to-file-dir {tmp_path}"
-    flags += " --log-requests --log-requests-level 3"
+    flags += " --log-requests --log-requests-level 3 --admin-api-key admin"
     with serve(tiny, f"--skip-tokenizer-init {flags}") as server:
+        server.http.headers["Authorization"] = "Bearer admin"
         server.post(
             "/configure_logging", dump_requests_folder=str(dumps), dump_requests_threshold=2
         )

@@ -152,7 +152,7 @@ def test_only_the_turn_being_written_counts(server, thought, ask, messages):
     assert GPU or reply.thought.strip() == thought(messages, 4)
 
 
-@pytest.mark.parametrize(("prefill", "free"), [("<think>xy", 2), ("<think>x</think>y", None)])
+@pytest.mark.parametrize(("prefill", "free"), [("<think>xy", 2), ("<think>x </think> y", None)])
 def test_a_prefill_belongs_to_the_turn(server, prefill, free):
     body = {"messages": [*QUESTION, {"role": "assistant", "content": prefill}], "max_tokens": 6}
     body["temperature"] = 0

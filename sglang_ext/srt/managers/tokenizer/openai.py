@@ -68,7 +68,9 @@ def with_keys(
                 keys[key], sources[key] = given[key], place
             elif given[key] != keys[key]:
                 raise ValueError(f"{key} has one value {place} and another {sources[key]}")
-    if keys.get("negative_messages") is not None and chat is not None:
+    if keys.get("negative_messages") is not None:
+        if chat is None:
+            raise ValueError("negative_messages belongs at the top level of a chat request")
         _encode_messages(keys, encoder, chat)
     return keys
 
