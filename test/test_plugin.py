@@ -3,6 +3,7 @@
 import ast
 import inspect
 import os
+import pickle
 import pkgutil
 import subprocess
 import sys
@@ -121,6 +122,19 @@ def test_a_card_that_torch_cannot_use_is_warned_of_once(monkeypatch, tmp_path, c
         (tmp_path / name / "class").write_text(f"{kind}\n")
         assert platform.activate() and platform.activate()
     assert caplog.text.count("an NVIDIA GPU that PyTorch cannot use") == 1
+
+
+def test_a_ray_actor_loads_plugins_as_it_unpickles_its_ports(monkeypatch):
+    from sglang.srt import plugins
+
+    from sglang_ext.srt.hooks.launch import make_ports
+
+    assert vars(make_ports(SimpleNamespace)) == {}
+    monkeypatch.setitem(sys.modules, "sglang.srt.ray.engine", SimpleNamespace())
+    sent, loads = pickle.dumps(make_ports(SimpleNamespace)), []
+    monkeypatch.setattr(plugins, "load_plugins", lambda: loads.append(True))
+    pickle.loads(sent)
+    assert loads == [True] and b"sglang_ext" not in sent  # a node may lack the plugin
 
 
 def test_a_prompt_whose_ids_come_later_is_not_empty():
