@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from sglang_ext.srt.compat.api import get_spec, get_world_group
+from sglang_ext.srt.compat.api import get_exec, get_spec, get_world_group
 from sglang_ext.srt.layers import device as kernels
 from sglang_ext.srt.layers import guidance, remasking
 from sglang_ext.srt.layers.logprobs import records
@@ -25,37 +26,42 @@ def run(runtime: Runtime) -> None:
     nodes = get_spec().speculative_num_draft_tokens if speculative else None
 
     def logprobs() -> None:
-        lm_head.warm_up(scheduler.tp_worker.model_runner.model)
-        records.warm_up(vocab_size, device, speculative)
+        if not served.deterministic:
+            lm_head.warm_up(scheduler.tp_worker.model_runner.model)
+            records.warm_up(vocab_size, device, speculative)
 
-    def turn_off(conflict: str) -> None:
-        runtime.capabilities = dataclasses.replace(runtime.capabilities, **{conflict: _CAUSE})  # type: ignore[arg-type]
-
-    if not (served.logprob_conflict or served.deterministic) and _fails(
-        logprobs, "Scoring and logprob arrays are off, and SGLang computes its own lists"
-    ):
-        turn_off("logprob_conflict")
-    if not served.guidance_conflict and _fails(
-        lambda: guidance.warm_up(vocab_size, device), "Guided generation is off"
-    ):
-        turn_off("guidance_conflict")
-    if not served.budget_conflict and _fails(
-        lambda: runtime.budgets.warm_up(vocab_size, nodes), "Thinking budgets are off"
-    ):
-        turn_off("budget_conflict")
+    features = {
+        "logprob_conflict": (logprobs, "Scoring and logprob arrays are off"),
+        "guidance_conflict": (lambda: guidance.warm_up(vocab_size, device), "Guidance is off"),
+        "budget_conflict": (
+            lambda: runtime.budgets.warm_up(vocab_size, nodes),
+            "Thinking budgets are off",
+        ),
+    }
+    conflicts = {
+        name: getattr(served, name) or _failure(*feature) for name, feature in features.items()
+    }
+    runtime.capabilities = dataclasses.replace(served, **_on_any_rank(conflicts))
     if (config := runtime.remasking) is not None:
         shape = vocab_size, config.block_size, config.mask_id, device, torch.float32
-        if _fails(lambda: remasking.warm_up(*shape), "Remasking runs in plain PyTorch"):
+        cause = _failure(lambda: remasking.warm_up(*shape), "Remasking runs in plain PyTorch")
+        if _on_any_rank({"remasking": cause})["remasking"]:
             kernels.KERNEL_DEVICES.clear()
 
 
-def _fails(warm_up: Callable[[], None], consequence: str) -> bool:
-    """On any rank, since all must treat a request alike."""
-    failed = False
+def _failure(warm_up: Callable[[], None], consequence: str) -> str | None:
     try:
         warm_up()
     except Exception:
         logger.warning("A kernel of sglang-ext failed. %s.", consequence, exc_info=True)
-        failed = True
+        return _CAUSE
+    return None
+
+
+def _on_any_rank(causes: dict[str, Any]) -> dict[str, Any]:
+    """All ranks must treat a request alike. An elastic one may start while the others serve."""
     world = get_world_group()
-    return any(world.all_gather_object(failed)) if world.world_size > 1 else failed
+    if world.world_size == 1 or get_exec().moe.elastic_ep_backend:
+        return causes
+    ranks = world.all_gather_object(causes)
+    return {name: next((rank[name] for rank in ranks if rank[name]), None) for name in causes}
