@@ -48,6 +48,10 @@ def test_what_a_router_carries(server):
             check_generate(server, ON, {"session_params": {"custom_params": keys}})
         check_generate(server, None, {"extra_key": wire.CALL_PREFIX + json.dumps(value)})
     check_generate(server, None, {"extra_key": wire.CALL_PREFIX + "\ud800"})
+    broken = {"text": "a", "extra_key": wire.CALL_PREFIX + '{"items":[{"continuation":"\ud800"}]}'}
+    headers = {"Content-Type": "application/json"}
+    response = server.http.post("/generate", content=json.dumps(broken), headers=headers)
+    assert response.status_code == 400
 
 
 @settings(max_examples=200)

@@ -44,7 +44,11 @@ async def answer(request: Request, carried: str | None = None) -> Response:
     size = len(carried) if carried else int(request.headers.get("content-length", MAX_BODY_BYTES))
     async with AsyncExitStack() as held:
         await held.enter_async_context(scorer.bodies.take(size))
-        body = await _read(request) if carried is None else bytearray(carried, "utf-8", "replace")
+        body = (
+            await _read(request)
+            if carried is None
+            else bytearray(carried, "utf-8", "surrogatepass")
+        )
         if len(body) > MAX_BODY_BYTES:
             return scorer.route.create_error_response(
                 f"the request is larger than the limit of {MAX_BODY_BYTES} bytes",
