@@ -36,7 +36,7 @@ def run_batch(
     if not any(plan := runtime.plan(batch)):
         return original(scheduler, batch, *args, **kwargs)
     theirs = batch.return_logprob and any(req.return_logprob for req in batch.reqs)
-    step = Step(plan, runtime.capabilities.deterministic, theirs, runtime.pipelined)
+    step = Step(plan, runtime.capabilities.deterministic, theirs, runtime.capabilities.pipelined)
     result = step.run(original, scheduler, batch, *args, **kwargs)
     result.ext_step, batch.return_logprob = step, theirs
     if step.pipelined:

@@ -30,6 +30,7 @@ class Capabilities:
     guided_scoring_conflict: str | None
     budget_conflict: str | None
     deterministic: bool
+    pipelined: bool
     max_scored_tokens: int  # the most tokens that a request which generates none may feed
 
     @classmethod
@@ -76,6 +77,7 @@ class Capabilities:
             guided_scoring_conflict=_first(pairs),
             budget_conflict=_first(conflicts | {"--pp-size": pipelined} | samplers),
             deterministic=deterministic,
+            pipelined=pipelined,
             max_scored_tokens=window if roomy else scheduler.max_req_input_len - 1,
         )
 

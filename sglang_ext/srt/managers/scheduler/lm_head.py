@@ -66,7 +66,7 @@ def describe(model: nn.Module, capabilities: Capabilities) -> str:
         return f"SGLang's lists, because of {capabilities.logprob_conflict}"
     if capabilities.deterministic:
         return "SGLang's chunks and arithmetic, because of a deterministic mode"
-    if get_parallel().pp_size > 1:
+    if capabilities.pipelined:
         return "on the last pipeline stage, fused if it is a plain matrix"
     if (found := _fusable_head(model)) is None:
         return (

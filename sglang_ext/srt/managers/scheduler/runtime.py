@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import torch
 
-from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler, get_parallel
+from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.layers.thinking import BudgetTable
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
 from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
@@ -23,7 +23,7 @@ class Runtime:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler, self.capabilities = scheduler, Capabilities.of(scheduler)
-        self.device, self.pipelined = torch.device(scheduler.device), get_parallel().pp_size > 1
+        self.device = torch.device(scheduler.device)
         self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
         algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
         self.remasking = algorithm if isinstance(algorithm, Remasking) else None

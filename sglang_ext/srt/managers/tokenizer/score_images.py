@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from sglang_ext.srt.compat.api import TokenizerManager, TransformersAutoMultimodalProcessor
-from sglang_ext.srt.managers.tokenizer.score_inputs import Encoded
-from sglang_ext.srt.managers.tokenizer.texts import Texts
+from sglang_ext.srt.compat.api import TransformersAutoMultimodalProcessor
+from sglang_ext.srt.managers.tokenizer.score_inputs import Encoded, ItemEncoder
 
 
-def request_fields(item: Encoded, manager: TokenizerManager) -> dict[str, Any]:
+def request_fields(item: Encoded, encoder: ItemEncoder) -> dict[str, Any]:
     """Those of a `/generate` whose prompt is the processor's share."""
+    manager = encoder.manager
     if manager.mm_processor is None:
         raise ValueError("this model takes no images")
     ids = item.ids[: item.images_end].tolist()
     if isinstance(manager.mm_processor, TransformersAutoMultimodalProcessor):
         # It takes only text, and adds BOS even to a text that has it.
-        lead = Texts(manager.tokenizer).lead
+        lead = encoder.texts.lead
         ids = ids[len(lead) :] if ids[: len(lead)] == lead else ids
     elif item.given_as_ids:
         return {"input_ids": ids, "image_data": item.images}

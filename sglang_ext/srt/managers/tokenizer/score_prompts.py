@@ -104,7 +104,7 @@ class Prompts:
         origin, fields = Origin(params=params, item=scored), None
         if encoded.images:
             try:
-                fields = score_images.request_fields(encoded, self.manager)
+                fields = score_images.request_fields(encoded, self.encoder)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from error
             origin = replace(origin, complete=partial(self._complete, index))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sglang_ext.srt.compat.api import token_id_to_bytes
+from sglang_ext.srt.managers.tokenizer.texts import Texts
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
@@ -15,15 +16,12 @@ _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
 
 class Spelling:
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        # Decoding drops the space before a first word, so another word must come first.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._skip = len(tokenizer.decode(self._anchor))
+        self.tokenizer, self._texts = tokenizer, Texts(tokenizer)
         self.text, self.raw = cache(self.decode), cache(self._raw)
         self.is_byte, self.is_special = cache(self._is_byte), cache(self._is_special)
 
     def decode(self, *tokens: int) -> str:
-        return self.tokenizer.decode([*self._anchor, *tokens])[self._skip :]
+        return self._texts.spelled(tokens)
 
     def reversible(self, token: int) -> str:
         """Its text, or for a part of a character, one character for each byte."""
@@ -48,8 +46,7 @@ class Spelling:
         return self.is_part(token) or self._piece(token) is not None
 
     def _is_special(self, token: int) -> bool:
-        rest = self.tokenizer.decode([*self._anchor, token], skip_special_tokens=True)
-        return len(rest) == self._skip
+        return not self._texts.spelled([token], skip_special_tokens=True)
 
 
 spelling_of = lru_cache(maxsize=1)(Spelling)

@@ -1,5 +1,6 @@
 """Texts as token ids that spell them: nothing is added where two texts meet, or after them."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +45,11 @@ class Texts:
                     return after
         return alone
 
+    def spelled(self, ids: Sequence[int], **options: bool) -> str:
+        """What the ids decode to in the middle of a text."""
+        word, skip = self._word
+        return self.tokenizer.decode([*word, *ids], **options)[skip:]
+
     def _pieces(self, ids: Ids) -> str:
         return "".join(self.tokenizer.convert_ids_to_tokens(ids))
 
@@ -54,6 +60,6 @@ class Texts:
         return ids, len(self.tokenizer.decode(ids))
 
     def _adds_space(self, ids: Ids, text: str) -> bool:
-        written, (word, skip) = len(text) - len(text.lstrip()), self._word
-        start = self.tokenizer.decode(word + ids[: written + 1])[skip:]
+        written = len(text) - len(text.lstrip())
+        start = self.spelled(ids[: written + 1])
         return len(start) - len(start.lstrip(" ")) > written
