@@ -16,11 +16,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_ext.srt.layers import accepted_rows, device, guidance, remasking
+from sglang_ext.srt.layers import accepted_rows, attention, device, guidance, remasking
 from sglang_ext.srt.layers.logprobs import fused, head, records
 from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
 
@@ -30,6 +31,7 @@ CARDS = {
     "RTX5090": (120, 99),
 }  # fmt: skip
 VOCAB, WIDTH, NODES, BLOCK = 151936, 1024, 4, 4
+HEAD_WIDTHS = 128, 256
 
 
 class Usage(NamedTuple):
@@ -77,6 +79,8 @@ class AbsentCard:
 def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -> None:
     fused.warm_up(weight, **options)
     records.warm_up(VOCAB, "cpu", speculative=True)
+    for width in HEAD_WIDTHS:
+        attention.warm_up(8, 2, width, weight.dtype, weight.device)
     guidance.warm_up(VOCAB, "cpu")
     table.warm_up(VOCAB, NODES)
     accepted_rows(torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32), 1)
@@ -84,13 +88,30 @@ def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -
 
 
 def score(weight: torch.Tensor, options: dict[str, Any]) -> None:
-    shapes = (1, 1), (16, 0), (33, 16), (256, 7), (257, 1), (320, 0), (699, 1024)
+    shapes = (
+        (1, 1),
+        (16, 0),
+        (33, 16),
+        (256, 7),
+        (257, 1),
+        (320, 0),
+        (699, 9),
+        (600, 200),
+        (699, 1024),
+    )
     for (rows, k), extras in itertools.product(shapes, (False, True)):
         ids = torch.zeros(rows + k + 1, dtype=torch.int64)[1:]  # not aligned
         fused.fused_logprobs(
             weight[:rows], weight, ids[:rows], k, torch.ones(rows + 1)[1:] if extras else 1.0,
             candidate_ids=ids[:k], return_entropy=extras, **options,
         )  # fmt: skip
+
+
+def pack(weight: torch.Tensor) -> None:
+    for rows, width in itertools.product((1, 16, 333), HEAD_WIDTHS):
+        q, k, v = weight.new_empty(rows, 12, width).split([8, 2, 2], 1)
+        spans = np.arange(rows) + np.array([[0], [1]])
+        attention.attend(q, k, v, attention.SpanMask(spans, rows, weight.device), 0.1)
 
 
 def decode(table: BudgetTable, requests: int, k: int) -> None:
@@ -158,6 +179,7 @@ def main() -> None:
 
     card.loaded.clear()
     score(weight, options)
+    pack(weight)
     for requests, k in (1, 1), (3, 0), (16, 16), (33, 200):
         decode(table, requests, k)
     if card.loaded:

@@ -1,5 +1,6 @@
 """Arrays in JSON: `{"dtype", "shape", "data"}`, with little-endian bytes in base64."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +14,15 @@ CALL_PREFIX = "_ext_call:"
 
 
 def encode(array: np.ndarray) -> dict[str, Any]:
-    little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-    data = pybase64.b64encode_as_string(little.tobytes())
-    return {"dtype": array.dtype.name, "shape": list(array.shape), "data": data}
+    name, little = _little(array.dtype)
+    data = pybase64.b64encode_as_string(array.astype(little, copy=False).tobytes())
+    return {"dtype": name, "shape": list(array.shape), "data": data}
+
+
+@functools.lru_cache(maxsize=32)
+def _little(dtype: np.dtype | str) -> tuple[str, np.dtype]:
+    """A type's name, which numpy is slow to find, and its little-endian form."""
+    return np.dtype(dtype).name, np.dtype(dtype).newbyteorder("<")
 
 
 def decode(encoded: Mapping[str, Any]) -> np.ndarray:
@@ -23,8 +30,7 @@ def decode(encoded: Mapping[str, Any]) -> np.ndarray:
         raise ValueError('an encoded array has exactly the keys "dtype", "shape" and "data"')
     try:
         data = pybase64.b64decode_as_bytearray(encoded["data"], validate=True)
-        dtype = np.dtype(encoded["dtype"]).newbyteorder("<")
-        return np.frombuffer(data, dtype).reshape(encoded["shape"])
+        return np.frombuffer(data, _little(encoded["dtype"])[1]).reshape(encoded["shape"])
     except (TypeError, ValueError, SyntaxError) as error:
         raise ValueError(f"not a valid encoded array: {error}") from error
 

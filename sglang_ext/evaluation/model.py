@@ -19,7 +19,7 @@ from sglang_ext.client import Score
 from sglang_ext.evaluation.sampling import sampling_params
 from sglang_ext.evaluation.served import Ids, Local, Remote, Served
 from sglang_ext.srt import compat
-from sglang_ext.srt.managers.tokenizer.texts import Texts
+from sglang_ext.srt.managers.tokenizer.texts import Texts, encode_all
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 _PROMPT_MARGIN = 7
 # What lm-eval passes when the user names no device.
 _DEFAULT_DEVICE = "cuda:0"
+# Calls double from this size on. Each is large enough to be packed.
+_FIRST_ITEMS = 256
 
 
 class Pair(NamedTuple):
@@ -97,8 +99,10 @@ class SGLangExtLM(TemplateLM):
         self.chat_template_args = (chat_template_args or {}) | thinking
         # lm-eval passes 1 when the user names no size, so 1 leaves batching to SGLang too.
         fixed = str(batch_size).isdecimal() and int(batch_size) > 1
-        most = int(batch_size) if fixed else max_batch_size or calls.STREAMED.items
+        most = int(batch_size) if fixed else max_batch_size or calls.MAX_ITEMS
         self.limits = calls.STREAMED._replace(items=min(most, calls.STREAMED.items))
+        self.score_limits = calls.STREAMED._replace(first_items=_FIRST_ITEMS, items=most)
+        self._known: dict[str, Ids] = {}
 
     @classmethod
     def create_from_arg_obj(
@@ -130,11 +134,29 @@ class SGLangExtLM(TemplateLM):
         return self.tokenizer.name_or_path.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> Ids:
-        if add_special_tokens is None:  # a chat template may have written the BOS token already
-            add_special_tokens = self.add_bos_token is not False and not string.startswith(
-                self._prefix_text
-            )
+        if add_special_tokens is None:
+            if string in self._known:
+                return self._known[string]
+            add_special_tokens = self._wants_bos(string)
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _wants_bos(self, text: str) -> bool:
+        """A chat template may have written it already."""
+        return self.add_bos_token is not False and not text.startswith(self._prefix_text)
+
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        """lm-eval encodes two texts for each request, one by one. Here they are ready for it."""
+        pairs = (request.args for request in requests if request.args[0])
+        texts = dict.fromkeys(text for a, b in pairs for text in (a.rstrip(), a + b))
+        try:
+            for bos in False, True:
+                alike = [text for text in texts if self._wants_bos(text) == bos]
+                self._known.update(zip(alike, encode_all(self.tokenizer, alike, bos), strict=True))
+            return super().loglikelihood(requests, disable_tqdm)
+        finally:
+            self._known.clear()
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[Ids, Ids]:
         """Where one token spans all of the continuation, `hf` has nothing to score."""
@@ -238,7 +260,7 @@ class SGLangExtLM(TemplateLM):
 
         shared = {} if self.negative_prompt is None else {"negative_context": self.negative_prompt}
         with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
-            for call in calls.split(pairs, tokens, limits=self.limits):
+            for call in calls.split(pairs, tokens, limits=self.score_limits):
                 yield from self.served.score(
                     [{"context": p.context, "continuation": p.continuation} | shared for p in call],
                     [pair.name for pair in call],

@@ -30,7 +30,7 @@ def backend(request, monkeypatch):
     """PyTorch; the fused sweeps; and the kernels' own choice, which for a few rows is the scan."""
     use_kernels(monkeypatch, request.param != "torch")
     if "sweep" in request.param:
-        monkeypatch.setattr(fused, "_FEW_ROWS", 0)
+        monkeypatch.setattr(fused, "_STORED_ROWS", 0)
     if request.param == "plain sweep":
         sweep_as_before_hopper(monkeypatch)
 
@@ -92,6 +92,7 @@ def check(out, expected, targets, exact):
         (9, 72, 4500, 3),
         (3, 13, 5, 5),
         (2, 64, 2100, 200),
+        (1, 16, 9000, 700),
     ],
 )
 def test_round_and_awkward_shapes(backend, rows, width, vocab, k):

@@ -8,6 +8,7 @@ from support.budgeted import check_budgets_by_ids
 from support.checkpoints import tiny_llama
 from support.guided import check_guided_scoring, check_mixed_pairs
 from support.harness import GPU, RETRACT, serve
+from support.packed import check_bulk
 from support.probes import TWINS, check_twins, reports
 from support.scored import check_arrays, check_mixed, random_ids, reference
 
@@ -26,6 +27,7 @@ def test_a_mixed_batch_under_retraction(tiny):
         assert check_mixed_pairs(server, tiny, count=48, new=16) > 0
         check_guided_scoring(server, tiny)
         check_budgets_by_ids(server, tiny)
+        check_bulk(server, tiny, longest=90)
         check_twins(server, "head", "step", "guidance", "budget")
     check_arrays(result, reference(tiny, ids[:1], ids[1:], 2), ids[1:], 20, [1, 2])
     assert sum(meta["num_retractions"] for meta in metas) > 0

@@ -10,6 +10,7 @@ from support.budgeted import check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
 from support.harness import GPU, serve
+from support.packed import check_bulk
 from support.scored import check_arrays, check_mixed, check_reply, load, random_ids, reference
 
 
@@ -54,6 +55,10 @@ def test_adapter_and_base_in_one_batch(server, tiny, adapter):
     replies = server.generate(prompts, lora_path=["tuned", None, "tuned"], **request)
     for prompt, model, reply in zip(prompts, [adapter[1], tiny, adapter[1]], replies, strict=True):
         check_reply(model, request | {"input_ids": prompt}, reply)
+
+
+def test_packs_take_the_adapter(server, adapter):
+    check_bulk(server, adapter[1], lora_path="tuned")
 
 
 def test_a_mixed_batch(server, tiny):

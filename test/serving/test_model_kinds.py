@@ -7,6 +7,7 @@ from support.budgeted import check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided_scoring, check_mixed_pairs
 from support.harness import RETRACT, serve
+from support.packed import check_bulk
 from support.scored import check_mixed
 
 SHAPE = {
@@ -37,3 +38,4 @@ def test_every_feature(kind, tmp_path):
         assert check_mixed_pairs(server, model, count=12, new=12, exact=False) > 0
         check_guided_scoring(server, model)
         check_budgets_by_ids(server, model)
+        check_bulk(server, model, packed=kind == "experts")

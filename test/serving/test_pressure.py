@@ -1,6 +1,7 @@
 """Chunked prefill and forced retraction: each request keeps its own values."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from scipy.special import log_softmax
 from support.budgeted import check_budgets_by_ids
 from support.guided import check_guided_scoring, guided
 from support.harness import GPT2, RETRACT, generation, serve
+from support.packed import check_bulk
 from support.scored import arrays_of, check_arrays, check_mixed, close, random_ids, reference
 
 from sglang_ext import score, wire
@@ -44,6 +46,13 @@ def test_mixed_chunks_take_budgets_and_guided_scoring_but_no_pairs(server):
     check_guided_scoring(server, GPT2, V)
     request = generation(**guided([5], None, 2, 4))
     assert "--enable-mixed-chunk" in server.refusal("/generate", **request)
+
+
+def test_packs_beside_mixed_chunks(server):
+    with ThreadPoolExecutor() as pool:
+        others = pool.submit(check_mixed, server, GPT2, count=7, new=24, vocab=V)
+        check_bulk(server, GPT2, packed=None, vocab=V)
+        others.result()
 
 
 def test_a_retracted_request_does_not_shift_its_neighbour(server):

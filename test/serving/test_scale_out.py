@@ -11,6 +11,7 @@ import torch
 from support.budgeted import check_budgets, check_budgets_by_ids
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
 from support.harness import Server, free_port, running, serve
+from support.packed import check_bulk
 from support.scored import check_arrays, check_mixed, close, random_ids, reference
 
 from sglang_ext import async_score, score
@@ -58,6 +59,19 @@ def test_every_feature_on_two_replicas(replicas, tiny):
     check_budgets(replicas, tiny)
     for rank in None, 0, 1:
         check_guided_scoring(replicas, tiny, routed_dp_rank=rank)
+
+
+def test_packs_with_a_root_in_pages_go_to_both_replicas(replicas, tiny):
+    check_bulk(replicas, tiny)
+    items = [
+        {"context": random_ids(203, 0) + random_ids(9, n), "continuation": [5, 6]}
+        for n in range(1, 129)
+    ]
+    before, results = len(replicas.log()), []
+    assert replicas.prefilled(lambda: results.extend(score(replicas.url, items))) < 2000
+    assert set(re.findall(r"(DP\d)[ \w]*\] Prefill", replicas.log()[before:])) == {"DP0", "DP1"}
+    for item, result in zip(items[::9], results[::9], strict=True):
+        check_arrays(vars(result), reference(tiny, *item.values()), [5, 6])
 
 
 def test_choices_share_a_replica_and_questions_do_not(replicas):

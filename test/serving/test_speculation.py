@@ -17,6 +17,7 @@ from support.drafts import FAVOURITE, block_draft, random_eagle, random_eagle3
 from support.guided import check_guided_scoring, guided
 from support.harness import BEFORE_1_0, GPU, RETRACT, SMOL, generation, serve
 from support.looping import check_loops
+from support.packed import check_bulk
 from support.probes import TWINS, check_twins
 from support.scored import (
     arrays_of,
@@ -85,6 +86,9 @@ class TestTinyModel:
                 check_rescoring(server, REPEATS, reply, temperature)
                 metas.append(reply["meta_info"])
         assert min(tally(metas)) > 0
+
+    def test_packs(self, server, tiny):
+        check_bulk(server, tiny)
 
     def test_a_stop_inside_an_accepted_run(self, server):
         prompt = random_ids(12, 5)

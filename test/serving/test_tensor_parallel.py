@@ -6,6 +6,7 @@ from support.budgeted import check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided_scoring, check_mixed_pairs
 from support.harness import RETRACT, serve
+from support.packed import check_bulk
 from support.scored import check_arrays, check_mixed, random_ids, reference
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -31,6 +32,10 @@ def test_shards_agree_with_transformers(server, tiny, k):
 def test_many_requests_under_retraction(server, tiny):
     metas = check_mixed(server, tiny, count=32, new=32)
     assert sum(meta["num_retractions"] for meta in metas) > 0
+
+
+def test_packs(server, tiny):
+    check_bulk(server, tiny)
 
 
 def test_guidance_and_budgets(server, tiny):

@@ -22,6 +22,7 @@ from sglang.srt.layers.logits_processor import (
     should_apply_lm_head_quant_method,
 )
 from sglang.srt.layers.logprob_processor import InputLogprobProcessor, LogprobResult
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.lora.utils import get_lm_head_pruned_lens
 from sglang.srt.managers.io_struct import (
@@ -33,6 +34,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.multimodal.processors.transformers_auto import TransformersAutoMultimodalProcessor
 from sglang.srt.parser.jinja_template_utils import process_content_for_template_format
 from sglang.srt.parser.reasoning_parser import ReasoningParser

@@ -49,6 +49,7 @@ FEATURE_HOOKS = {
     f"{SCHEDULER}._fetch_waiting_reqs": "schedule.fetch_for_diffusion",
     "srt.managers.schedule_batch.ScheduleBatch.prepare_for_extend": "forward.prepare_prefill",
     f"{SCHEDULER}.run_batch": "forward.run_batch",
+    "srt.model_executor.model_runner.ModelRunner.forward": "forward.run_model",
     f"{_LOGPROBS}.InputLogprobProcessor.forward": "forward.input_logprobs",
     "srt.model_executor.model_runner.ModelRunner.sample": "sample.guide",
     "srt.layers.sampler.Sampler.forward": "sample.sample",

@@ -31,6 +31,7 @@ def describe(original: Original, scheduler: Scheduler, request: Any) -> Any:
         "version": version("sglang-ext"),
         "device": str(scheduler.device),
         "head": lm_head.describe(scheduler.tp_worker.model_runner.model, capabilities),
+        "short items": Runtime.current.packing.describe(),
         "guidance": _served(capabilities.guidance_conflict),
         "thinking budgets": _served(capabilities.budget_conflict),
     }
@@ -102,7 +103,9 @@ def _accept(req: Req) -> str | None:
         return f"{asked.remasking.first_key} needs --dllm-algorithm Remasking"
     if asked.budget and (refusal := thinking.accept(req, runtime.capabilities.budget_conflict)):
         return refusal
-    if req.ext_state.is_item:
+    if req.ext_state.is_item and asked.logprobs.item.pack:
+        req.skip_radix_cache_insert = True
+    elif req.ext_state.is_item:
         req.ext_state.shared = asked.logprobs.start
     if asked.logprobs and (
         refusal := logprob_owner.decide(req, asked.logprobs, runtime.capabilities)

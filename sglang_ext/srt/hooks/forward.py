@@ -45,6 +45,16 @@ def run_batch(
     return result
 
 
+def run_model(
+    original: Original, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A draft model takes a pack for one prompt, and nothing reads its drafts."""
+    step = Step.current
+    if step is None or (packs := step.plan.packs) is None or runner is not packs.packing.runner:
+        return original(runner, forward_batch, *args, **kwargs)
+    return packs.forward(partial(original, runner, forward_batch, *args, **kwargs), forward_batch)
+
+
 def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[LogprobResult, Tensor]:
     step = Step.current
     if step is None or (prompts := step.plan.prompts) is None or step.prompts_scored:

@@ -53,8 +53,9 @@ def send_abort(original: Original, scheduler: Scheduler, message: Any, req: Req)
 
 def send(original: Original, streamer: Any, reqs: list[Req]) -> dict[str, list[Any]]:
     info = original(streamer, reqs)
+    limits = Runtime.current.packing.limits
     results = [
-        req.ext_state and req.ext_state.take_result(req.output_ids, req.send_token_offset)
+        req.ext_state and req.ext_state.take_result(req.output_ids, req.send_token_offset, limits)
         for req in reqs
     ]
     return info | {RESULT_KEY: results} if any(results) else info

@@ -12,8 +12,9 @@ from sglang_ext.srt.compat.api import (
     retracting_batch,
 )
 from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.managers.scheduler import packs
 from sglang_ext.srt.managers.scheduler.remasking import admission as remasking
-from sglang_ext.srt.managers.scheduler.req_state import is_shadow, wanted_from
+from sglang_ext.srt.managers.scheduler.req_state import is_shadow, pack_of, wanted_from
 from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
 
@@ -33,16 +34,23 @@ def order_queue(original: Original, policy: Any, queue: Any, *args: Any, **kwarg
 
 def prefix_limit(original: Original, req: Req, *args: Any) -> int:
     """The prefix cache holds no hidden states, so rows that we score must be computed."""
-    limit, start = original(req, *args), wanted_from(req)
-    return limit if start < 0 else min(limit, start)
+    limit, start, pack = original(req, *args), wanted_from(req), pack_of(req)
+    return limit if start < 0 else min(limit, pack.root if pack else start)
 
 
 def admit(
     original: Original, adder: PrefillAdder, req: Req, *args: Any, **kwargs: Any
 ) -> AddReqResult:
+    if not packs.make_room(req, adder):
+        return AddReqResult.OTHER
     if req.ext_state is None:
         return original(adder, req, *args, **kwargs)
-    runtime = Runtime.current
+    runtime, is_item = Runtime.current, req.ext_state.is_item
+    step = runtime.scheduler.forward_ct
+    if is_item and not (
+        runtime.turns.may_score(step, adder.running_batch) or runtime.pairs.is_mid_prefill()
+    ):
+        return AddReqResult.OTHER
 
     def add(sequence: Req) -> AddReqResult:
         if runtime.prefixes.must_wait(sequence, adder.tree_cache):
@@ -50,6 +58,8 @@ def admit(
         verdict = original(adder, sequence, *args, **kwargs)
         if sequence in adder.can_run_list[-1:]:
             runtime.prefixes.claim(sequence, adder.tree_cache)
+            if is_item:
+                runtime.turns.scored_at = step
         return verdict
 
     return runtime.pairs.add(req, adder, add) if req.ext_state.guided else add(req)

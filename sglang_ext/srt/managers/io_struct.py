@@ -20,13 +20,32 @@ class Struct(msgspec.Struct, frozen=True, omit_defaults=True):
     pass
 
 
+class PackLayout(Struct, frozen=True):
+    """How many items lie in one prompt. The arrays are int32."""
+
+    root: int  # the tokens that all items begin with, which may come from the prefix cache
+    depths: bytes  # each token's position in its items
+    ends: bytes  # each token is seen by itself, and by those after it up to here
+    targets: bytes  # the scored tokens
+
+
+class PackLimits(NamedTuple):
+    """What a scheduler serves. All is 0 where it serves no packs."""
+
+    tokens: int = 0
+    longest: int = 0  # of an item
+    batch_tokens: int = 0
+    has_cache: bool = False
+
+
 class ScoredItem(Struct, frozen=True):
-    """An item of a scoring call. Its last token is never fed, so it may fill the window."""
+    """An item of a scoring call, or a pack. An item's last token is never fed to the model."""
 
     last_token: int
     length: int  # of the prompt that is fed
     candidate_ids: bytes | None = None  # int32, equally many for each scored token
     positions: bytes | None = None  # int32, of the scored tokens. None is all after `start`.
+    pack: PackLayout | None = None
 
 
 class LogprobRequest(Struct, frozen=True):
@@ -98,6 +117,8 @@ class PromptResult(NamedTuple):
     first_id: int  # the token before the scored ones
     arrays: dict[str, np.ndarray]
     weight_version: str | None  # None if the weights changed between two of its chunks
+    packed: bool  # whether it ran as a pack
+    pack_limits: PackLimits | None  # for a pack
 
 
 class ExtResult(NamedTuple):

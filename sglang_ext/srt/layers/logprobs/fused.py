@@ -16,6 +16,7 @@ from sglang_ext.srt.layers.logprobs.types import (
     MAX_TEMPERATURE,
     MIN_TEMPERATURE,
     SHORT_K,
+    SORTS,
     Head,
     LogitRows,
     Logprobs,
@@ -23,9 +24,8 @@ from sglang_ext.srt.layers.logprobs.types import (
     Wanted,
 )
 
-# For a handful of rows, launches cost more than memory traffic: a matmul and one scan win.
-# Their logits take at most 160 MiB.
-_FEW_ROWS, _FEW_LOGITS = 256, 40 << 20
+# Where the logits are stored, a chunk has at most so many rows, and takes at most so many bytes.
+_STORED_ROWS, _STORED_BYTES = 512, 480 << 20
 # Float32 rows run as two bf16 terms, each of which must fill whole blocks of the matmuls.
 _SPLIT_WIDTH = 128
 
@@ -82,15 +82,19 @@ def fused_logprobs(
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
 
     plain = shard is None and bias is None and softcap is None and hidden.dtype == weight.dtype
-    if (
-        plain
-        and 0 < rows <= min(_FEW_ROWS, _FEW_LOGITS // size)
-        and runs_kernels(hidden, weight, top_k)
-    ):
+    fitting = _STORED_BYTES // (4 * size + 280 * top_k + size // 8)
+    step = min(_STORED_ROWS, fitting // 128 * 128)
+    stores = step and _stores(rows, step, weight.shape[1], top_k, candidates or 0)
+    if plain and stores and runs_kernels(hidden, weight, top_k):
         from sglang_ext.srt.layers.logprobs.scan import scan_into
 
-        logits = _float32_matmul(hidden, weight)
-        scan_into(out, logits, targets, temperature, logit_scale, candidate_ids)
+        for span in (slice(start, start + step) for start in range(0, rows, step)):
+            heat = temperature[span] if isinstance(temperature, Tensor) else temperature
+            scan_into(
+                out if rows <= step else out.rows(span), _float32_matmul(hidden[span], weight),
+                targets[span], heat, logit_scale,
+                None if candidate_ids is None else candidate_ids[span],
+            )  # fmt: skip
         return out
 
     # Chunks follow the padded size, which all ranks share, so their collectives line up.
@@ -158,12 +162,15 @@ def warm_up(weight: Tensor, **options: Any) -> None:
     `options` are the head's own, such as `softcap` and `vocab_size`.
     """
     top_ks = 0, 1, min(SHORT_K + 1, options.get("vocab_size") or len(weight))
-    inputs = [weight[:1].repeat(rows, 1) for rows in (1, _FEW_ROWS + 1)]
+    inputs = [weight[:1].repeat(rows, 1) for rows in (1, _STORED_ROWS + 1)]
     if runs_kernels(wide := weight[:1].float(), weight):
         inputs.append(wide)
     for hidden, top_k, extras in itertools.product(inputs, top_ks, (False, True)):
         targets = hidden.new_zeros(len(hidden), dtype=torch.int64)
         fused_logprobs(hidden, weight, targets, top_k, return_ranks=extras, **options)
+    for top_k, _ in SORTS:
+        if top_k <= (options.get("vocab_size") or len(weight)):
+            fused_logprobs(inputs[0], weight, targets[:1], top_k, **options)
 
 
 def scans(logits: Tensor, top_k: int = 0) -> bool:
@@ -176,6 +183,15 @@ def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
     half = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
     splits = (hidden.dtype, weight.dtype) == (torch.float32, torch.bfloat16)
     return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and scans(hidden, top_k)
+
+
+def _stores(rows: int, chunk: int, width: int, top_k: int, candidates: int) -> bool:
+    """Whether a plain matmul and a scan of its logits beat the fused head.
+
+    That pays for its launches, reads the weight again for the top k, and gathers for each id.
+    """
+    few = chunk if top_k else min(chunk, 256)
+    return rows <= few or top_k + candidates > max(128, (1 << 19) // width)
 
 
 def _backend(

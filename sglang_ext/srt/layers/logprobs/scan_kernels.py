@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from sglang_ext.srt.layers.logprobs import types
-from sglang_ext.srt.layers.logprobs.select_kernels import select_largest, sort_largest
+from sglang_ext.srt.layers.logprobs.select_kernels import select_largest, sort_largest, sort_many
 from sglang_ext.srt.layers.softmax_kernels import MASKED, decay, merge_splits, ordered
 
 SPLIT = tl.constexpr(4096)
 GROUP = tl.constexpr(64)
-_BLOCK = tl.constexpr(512)
+_BLOCK, _WIDE_BLOCK = tl.constexpr(512), tl.constexpr(2048)
 _COLDEST, _HOTTEST = tl.constexpr(types.MIN_TEMPERATURE), tl.constexpr(types.MAX_TEMPERATURE)
 
 
@@ -68,8 +68,12 @@ def _top_k(
     factor: tl.tensor,
     log_sum: tl.tensor,
     VOCAB: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
-    """After the `maxima`, scratch memory holds the finalists, their groups, and the sort's own."""
+    """After the `maxima`, scratch memory holds the finalists, their groups, and the sort's own.
+
+    WIDE is 0, or the size of `sort_many`.
+    """
     width = tl.cdiv(VOCAB, SPLIT) * (SPLIT // GROUP)
     picks = tl.minimum(k, tl.cdiv(VOCAB, GROUP))
     finalists = maxima + width
@@ -82,10 +86,11 @@ def _top_k(
         logits = tl.load(row + ids, ids < VOCAB, -float("inf")).to(tl.float32)
         tl.store(finalists + pick * GROUP + columns, ordered(logits), pick < picks)
     tl.debug_barrier()
-    sort_largest(
-        finalists, picked, picks, k, picked + picks, top_logprobs, top_ids,
-        peak, factor, log_sum, GROUP, _BLOCK, 32,
-    )  # fmt: skip
+    sorting = finalists, picked, picks, k, picked + picks, top_logprobs, top_ids
+    if WIDE:
+        sort_many(*sorting, peak, factor, log_sum, GROUP, _WIDE_BLOCK, WIDE)
+    else:
+        sort_largest(*sorting, peak, factor, log_sum, GROUP, _BLOCK, 32)
 
 
 @triton.jit
@@ -102,6 +107,7 @@ def _score_row(
     extras: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
     """Reduce one split of a row. The program that ends last also writes the row's results.
 
@@ -116,7 +122,8 @@ def _score_row(
         tl.store(out[0], (target_logit - peak) * factor - log_sum)
         tl.store(out[1], argmax)
         if k > 0:
-            _top_k(row, k, scratch + 5 * SPLITS, out[2], out[3], peak, factor, log_sum, VOCAB)
+            maxima = scratch + 5 * SPLITS
+            _top_k(row, k, maxima, out[2], out[3], peak, factor, log_sum, VOCAB, WIDE)
         for start in range(0, candidates, 128):
             entry = start + tl.arange(0, 128)
             logits = _logits_at(row, tl.load(candidate_ids + entry, entry < candidates, 0), VOCAB)
@@ -156,6 +163,7 @@ def scan_rows(
     scratch_stride: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
     """Score every row of `logits` into the tensors of a `Logprobs`."""
     row = (tl.program_id(0) // tl.cdiv(VOCAB, SPLIT)).to(tl.int64)
@@ -167,7 +175,7 @@ def scan_rows(
     _score_row(
         logits + row * logits_stride, tl.load(targets + row), factor, k,
         candidate_ids + row * candidate_stride, candidates, scratch + row * scratch_stride,
-        arrivals + row, out, extras, VOCAB, SPLITS,
+        arrivals + row, out, extras, VOCAB, SPLITS, WIDE,
     )  # fmt: skip
 
 
@@ -215,5 +223,5 @@ def scan_records(
         _score_row(
             logits + row * logits_stride, token, 1 / tl.load(temperatures + request), k,
             candidate_ids + request * candidates, candidates, scratch + slot * scratch_stride,
-            arrivals + slot, out, 3, VOCAB, SPLITS,
+            arrivals + slot, out, 3, VOCAB, SPLITS, 0,
         )  # fmt: skip

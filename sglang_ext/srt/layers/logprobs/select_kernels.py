@@ -21,6 +21,7 @@ from sglang_ext.srt.layers.softmax_kernels import (
 # A sort takes up to this many values beyond k, which saves the search for the exact cutoff.
 SORT_SLACK = tl.constexpr(32)
 _ABSENT = tl.constexpr(-float("inf"))
+_LAST_ID = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -200,6 +201,37 @@ def sort_largest(
         place = tl.sum(beaten, 1)
         tl.store(top_values + place, (unmasked(value) - peak) * factor - log_sum, place < k)
         tl.store(top_ids + place, token, place < k)
+
+
+@triton.jit
+def sort_many(
+    values: tl.tensor,
+    groups: tl.tensor,
+    picks: tl.tensor,
+    k: tl.tensor,
+    scratch: tl.tensor,
+    top_values: tl.tensor,
+    top_ids: tl.tensor,
+    peak: tl.tensor,
+    factor: tl.tensor,
+    log_sum: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """`sort_largest` for a large k, as a bitonic sort. `scratch` is int32 [SIZE], and SIZE >= 2k.
+
+    With so much slack, the first cutoff that is tried nearly always holds.
+    """
+    count = select_largest(values, picks * GROUP, groups, GROUP, k, SIZE, scratch, BLOCK)
+    entry = tl.arange(0, SIZE)
+    position = tl.load(scratch + entry, entry < count, 0)
+    value = tl.load(values + position, entry < count, _ABSENT)
+    token = _ids(position, entry < count, groups, GROUP)
+    keys = tl.sort((place_of(value).to(tl.int64) << 32) + (_LAST_ID - token), descending=True)
+    value = unmasked(float_at((keys >> 32).to(tl.int32)))
+    tl.store(top_values + entry, (value - peak) * factor - log_sum, entry < k)
+    tl.store(top_ids + entry, _LAST_ID - (keys & _LAST_ID), entry < k)
 
 
 @triton.jit

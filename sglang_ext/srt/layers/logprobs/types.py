@@ -12,6 +12,8 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
 # The kernels sort up to the first k with one warp, and up to the second at all: their last step is
 # quadratic in k.
 SHORT_K, MAX_KERNEL_K = 32, 1024
+# Up to each k, the size of the bitonic sort over stored logits. 0 is the quadratic one.
+SORTS = (128, 0), (256, 512), (MAX_KERNEL_K, 2048)
 
 
 @dataclass(frozen=True)

@@ -71,18 +71,18 @@ class Capabilities:
         slots = scheduler.max_total_num_tokens - 2 * scheduler.page_size
         roomy = scheduler.max_req_len >= window - 1 and slots > window
         return cls(
-            logprob_conflict=_first(conflicts) or _own_head(runner.model),
-            output_conflict=_first(samplers | exact),
-            guidance_conflict=_first(decoding_pairs),
-            guided_scoring_conflict=_first(pairs),
-            budget_conflict=_first(conflicts | {"--pp-size": pipelined} | samplers),
+            logprob_conflict=first_conflict(conflicts) or _own_head(runner.model),
+            output_conflict=first_conflict(samplers | exact),
+            guidance_conflict=first_conflict(decoding_pairs),
+            guided_scoring_conflict=first_conflict(pairs),
+            budget_conflict=first_conflict(conflicts | {"--pp-size": pipelined} | samplers),
             deterministic=deterministic,
             pipelined=pipelined,
             max_scored_tokens=window if roomy else scheduler.max_req_input_len - 1,
         )
 
 
-def _first(conditions: dict[str, bool]) -> str | None:
+def first_conflict(conditions: dict[str, bool]) -> str | None:
     return next((name for name, holds in conditions.items() if holds), None)
 
 

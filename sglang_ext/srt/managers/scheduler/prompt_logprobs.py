@@ -142,13 +142,14 @@ class PromptLogprobs:
 
 def _empty_scores(req: Req, asked: LogprobRequest, vocab_size: int) -> PromptScores:
     start = req.logprob_start_len  # SGLang moves it past an encoder's tokens
-    ids = np.array(req.origin_input_ids[start:], np.int32)
-    if asked.item is not None:
-        ids = np.append(ids, np.int32(asked.item.last_token))
+    ids, item = np.array(req.origin_input_ids[start:], np.int32), asked.item
+    if item is not None:
+        ids = np.append(ids, np.int32(item.last_token))
     ids[(ids < 0) | (ids >= vocab_size)] = 0  # an image's placeholders, as SGLang reports them
-    if asked.item is not None and asked.item.positions is not None:
-        scored = np.frombuffer(asked.item.positions, np.int32).astype(np.int64)
-        return PromptScores(int(ids[0]), scored - 1, ids[scored - start])
+    if item is not None and item.positions is not None:
+        scored = np.frombuffer(item.positions, np.int32).astype(np.int64)
+        targets = np.frombuffer(item.pack.targets, np.int32) if item.pack else ids[scored - start]
+        return PromptScores(int(ids[0]), scored - 1, targets.copy())
     return PromptScores(int(ids[0]), np.arange(start, start + len(ids) - 1), ids[1:])
 
 

@@ -10,7 +10,14 @@ from torch import Tensor
 from sglang_ext.srt.compat.api import Req, ScheduleBatch
 from sglang_ext.srt.layers.remasking import Settings
 from sglang_ext.srt.layers.thinking import LoopWatch
-from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, LogprobRequest, PromptResult
+from sglang_ext.srt.managers.io_struct import (
+    ExtRequest,
+    ExtResult,
+    LogprobRequest,
+    PackLayout,
+    PackLimits,
+    PromptResult,
+)
 
 Store = Callable[[dict[str, Tensor]], None]
 
@@ -31,6 +38,7 @@ class PromptScores:
     token_ids: np.ndarray
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     filled: int = 0
+    packed: bool = False
 
 
 @dataclass(slots=True)
@@ -104,14 +112,20 @@ class ExtState:
         """Whether it is an item of a scoring call, which only prefills."""
         return self.asked.logprobs is not None and self.asked.logprobs.item is not None
 
-    def take_result(self, output: Sequence[int], sent_tokens: int) -> ExtResult | None:
+    def take_result(
+        self, output: Sequence[int], sent_tokens: int, limits: Callable[[], PackLimits]
+    ) -> ExtResult | None:
         """What goes out with the output tokens up to `sent_tokens`."""
         prompt = records = steps = None
         if (logprobs := self.logprobs) is not None:
             if (scores := logprobs.prompt) is not None and scores.filled == len(scores.positions):
                 arrays = scores.arrays | {"token_ids": scores.token_ids}
                 version, *others = logprobs.weight_versions
-                prompt = PromptResult(scores.first_id, arrays, None if others else version)
+                is_pack = logprobs.asked.item and logprobs.asked.item.pack
+                prompt = PromptResult(
+                    scores.first_id, arrays, None if others else version, scores.packed,
+                    limits() if is_pack else None,
+                )  # fmt: skip
                 logprobs.prompt = None
             if logprobs.output is not None:
                 records = logprobs.output.take(sent_tokens)
@@ -137,6 +151,12 @@ def wanted_from(req: Req) -> int:
     """The first prompt position whose row we still want, or -1. An abort may replace the prompt."""
     logprobs = logprobs_of(req)
     return -1 if logprobs is None or (req.to_finish and not is_shadow(req)) else logprobs.start
+
+
+def pack_of(req: Req) -> PackLayout | None:
+    """Its layout, if it is a pack that has yet to be scored."""
+    item = req.ext_state.logprobs.asked.item if wanted_from(req) >= 0 else None
+    return None if item is None else item.pack
 
 
 class PromptRows(NamedTuple):

@@ -7,9 +7,11 @@ import torch
 from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.layers.thinking import BudgetTable
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
+from sglang_ext.srt.managers.scheduler.fairness import Turns
 from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
 from sglang_ext.srt.managers.scheduler.guidance.scheduling import PairScheduler
 from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
+from sglang_ext.srt.managers.scheduler.packs import PackedBatch, Packing
 from sglang_ext.srt.managers.scheduler.prompt_logprobs import PromptLogprobs
 from sglang_ext.srt.managers.scheduler.remasking.algorithm import Denoising, Remasking
 from sglang_ext.srt.managers.scheduler.req_state import prompt_rows
@@ -25,6 +27,7 @@ class Runtime:
         self.scheduler, self.capabilities = scheduler, Capabilities.of(scheduler)
         self.device = torch.device(scheduler.device)
         self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
+        self.packing, self.turns = Packing(scheduler, self.capabilities), Turns()
         algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
         self.remasking = algorithm if isinstance(algorithm, Remasking) else None
         slots = len(scheduler.tp_worker.model_runner.req_to_token_pool.req_to_token)
@@ -49,6 +52,7 @@ class Runtime:
             return Plan()
         rows = prompt_rows(batch) if batch.return_logprob and batch.forward_mode.is_extend() else []
         return Plan(
+            packs=PackedBatch.of(batch, self.packing),
             negatives=Negatives.of(rows, self.pairs.shadows),
             prompts=PromptLogprobs.of(batch, rows),
             mix=Mix.of(batch, self.pairs.shadows, self.device),

@@ -13,6 +13,7 @@ from torch import Tensor
 from sglang_ext.srt.layers.device import to_host
 from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
 from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
+from sglang_ext.srt.managers.scheduler.packs import PackedBatch
 from sglang_ext.srt.managers.scheduler.prompt_logprobs import PromptLogprobs
 from sglang_ext.srt.managers.scheduler.remasking.algorithm import Denoising
 from sglang_ext.srt.managers.scheduler.req_state import Result, Store
@@ -22,6 +23,7 @@ from sglang_ext.srt.managers.scheduler.thinking import Budgets
 class Plan(NamedTuple):
     """Each feature's part in a batch, or None if no request uses it. Decoding reuses a plan."""
 
+    packs: PackedBatch | None = None
     prompts: PromptLogprobs | None = None
     negatives: Negatives | None = None
     mix: Mix | None = None

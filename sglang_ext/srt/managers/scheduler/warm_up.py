@@ -42,6 +42,9 @@ def run(runtime: Runtime) -> None:
         name: getattr(served, name) or _failure(*feature) for name, feature in features.items()
     }
     runtime.capabilities = dataclasses.replace(served, **_on_any_rank(conflicts))
+    packing = runtime.packing
+    cause = packing.conflict or _failure(packing.warm_up, "Short items are not packed")
+    packing.conflict = _on_any_rank({"packs": cause})["packs"]
     if (config := runtime.remasking) is not None:
         shape = vocab_size, config.block_size, config.mask_id, device, torch.float32
         cause = _failure(lambda: remasking.warm_up(*shape), "Remasking runs in plain PyTorch")

@@ -76,9 +76,12 @@ def reply(state: ReqState, start: int) -> dict[str, Any]:
     if not held.prompt_reply:
         scored = {} if held.prompt is None else held.prompt.arrays
         held.prompt_reply = half(no_tokens(top_k, candidates) | scored)
-        if item is not None and scored:
-            held.prompt_reply["is_greedy"] = np.array_equal(scored["argmax"], scored["token_ids"])
-            held.prompt_reply["weight_version"] = held.prompt and held.prompt.weight_version
+        if item is not None and (prompt := held.prompt) is not None:
+            greedy = scored["argmax"] == scored["token_ids"]
+            held.prompt_reply["is_greedy"] = greedy if item.pack else bool(greedy.all())
+            held.prompt_reply["weight_version"] = prompt.weight_version
+            if prompt.pack_limits is not None:
+                held.prompt_reply |= {"packed": prompt.packed, "limits": tuple(prompt.pack_limits)}
     return {"prompt": held.prompt_reply, "output": half(output_from(state, start))}
 
 

@@ -16,6 +16,7 @@ MAX_MESSAGES = 1024
 # Tokenizing takes some 300 bytes of memory for each of a text's. No real text that fits the window
 # has more bytes than this for each token, and a short one is not worth refusing.
 _BYTES_PER_TOKEN, _ALWAYS_TOKENIZED = 16, 2**20
+_NO_CHAT = ChatOptions()
 
 
 class Encoded(NamedTuple):
@@ -41,8 +42,7 @@ class ItemEncoder:
 
     def check_size(self, *parts: object) -> None:
         """Refuse texts or messages that are far too long, before they are tokenized."""
-        window = self.manager.model_config.context_len
-        limit = max(_ALWAYS_TOKENIZED, _BYTES_PER_TOKEN * window)
+        window, limit = self.manager.model_config.context_len, self._most_bytes
         if (
             size := sum(calls.size(part, image_unit=calls.MAX_BODY_BYTES) for part in parts)
         ) > limit:
@@ -62,20 +62,50 @@ class ItemEncoder:
         head = self._context(context, _chat_options(item, request))
         if not isinstance(continuation, str):
             first, second = self._alone(head), continuation
-        elif isinstance(head.value, str):
-            own, after = self.texts.split(head.value, head.moved + continuation)
-            first = self._filled(own if head.templated else self.texts.led(own))
-            second = np.array(after if continuation else [], np.int64)
         else:
-            first = self._filled(head.value)
-            opens = len(first) == 1 and first[0] == self._start_token
-            after = (self.texts.plain if opens else self.texts.following)(continuation)
-            second = np.array(after, np.int64)
+            first, second = (np.asarray(x, np.int64) for x in self._join(head, continuation))
         ids = np.concatenate([first, second])
         return Encoded(
             ids, np.arange(len(first), len(ids)), item.image_data or head.images, len(first),
             isinstance(context, np.ndarray),
         )  # fmt: skip
+
+    def text_pairs(
+        self, contexts: list[Any], continuations: list[str], most: int
+    ) -> tuple[list[Ids], list[Ids]]:
+        """`encode` for many texts. Raises ValueError or TypeError where it cannot do as well."""
+        if not set(map(type, contexts)) <= {str, type(None)}:
+            raise TypeError
+        wholes = [(a or "") + b for a, b in zip(contexts, continuations, strict=True)]
+        sizes = [len(text.encode()) for text in wholes]
+        if max(sizes) + 2 > self._most_bytes or sum(sizes) > most:
+            raise ValueError
+        heads = [self._context(context or "", _NO_CHAT) for context in contexts]
+        own = (head.value for head in heads if isinstance(head.value, str))
+        texts = self.texts.knowing([*wholes, *own])
+        pairs = [self._join(*pair, texts) for pair in zip(heads, continuations, strict=True)]
+        return [first for first, _ in pairs], [second for _, second in pairs]
+
+    def id_contexts(self, contexts: list[Any]) -> list[Any]:
+        """These, with a token in place of each that is empty."""
+        return [x if x is not None and len(x) else self._stand_in(x) for x in contexts]
+
+    def _stand_in(self, empty: object) -> Ids:
+        if not (empty is None or isinstance(empty, str | list)):
+            raise TypeError
+        return self._or_start([])
+
+    def _join(
+        self, head: Context, continuation: str, texts: Texts | None = None
+    ) -> tuple[Any, Ids]:
+        texts = texts or self.texts
+        if isinstance(head.value, str):
+            own, after = texts.split(head.value, head.moved + continuation)
+            first = self._or_start(own if head.templated else texts.led(own))
+            return first, after if continuation else []
+        first = self._or_start(head.value)
+        opens = len(first) == 1 and first[0] == self._start_token
+        return first, (texts.plain if opens else texts.following)(continuation)
 
     def negative(self, item: Item, request: ScoreRequest) -> np.ndarray:
         assert item.negative_context is not None
@@ -139,13 +169,20 @@ class ItemEncoder:
         return self._alone(context)
 
     def _filled(self, ids: Ids | np.ndarray) -> np.ndarray:
+        return np.asarray(self._or_start(ids), np.int64)
+
+    def _or_start(self, ids: Any) -> Any:
         if len(ids):
-            return np.asarray(ids, np.int64)
+            return ids
         if self._start_token is None:
             raise ValueError(
                 "the context is empty, and the model has no BOS or EOS token to stand in"
             )
-        return np.array([self._start_token])
+        return [self._start_token]
+
+    @property
+    def _most_bytes(self) -> int:
+        return max(_ALWAYS_TOKENIZED, _BYTES_PER_TOKEN * self.manager.model_config.context_len)
 
     @cached_property
     def texts(self) -> Texts:

@@ -1,19 +1,23 @@
 """A call's items, checked against the model and turned into prompts for SGLang."""
 
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sglang_ext.calls import MAX_TOKENS, MAX_VALUES, TooLarge
+from sglang_ext.calls import MAX_ITEMS, MAX_TOKENS, MAX_VALUES, TooLarge
 from sglang_ext.params import Params, check_ids
-from sglang_ext.protocol import Item, ScoreRequest
+from sglang_ext.protocol import Item, ScoreRequest, parse_request
 from sglang_ext.srt.compat.api import TokenizerManager, held_back
 from sglang_ext.srt.managers.io_struct import ScoredItem
-from sglang_ext.srt.managers.tokenizer import score_images
+from sglang_ext.srt.managers.tokenizer import plain_items, score_images
 from sglang_ext.srt.managers.tokenizer.req_state import Origin
 from sglang_ext.srt.managers.tokenizer.score_inputs import Encoded, ItemEncoder
+from sglang_ext.srt.managers.tokenizer.sequences import Sequences
+
+_PLAIN = Item.model_construct()
 
 
 class Prompt(NamedTuple):
@@ -28,6 +32,8 @@ class Prompt(NamedTuple):
 
 
 class Prompts:
+    """The whole call is checked, before any of it is scheduled."""
+
     def __init__(self, request: ScoreRequest, encoder: ItemEncoder) -> None:
         self.request, self.encoder = request, encoder
         self.manager: TokenizerManager = encoder.manager
@@ -39,32 +45,93 @@ class Prompts:
         if request.top_k > self.vocab_size:
             raise ValueError(f"top_k: must not exceed the vocabulary's size, {self.vocab_size}")
         self._check_candidates(request.candidate_ids, "candidate_ids")
+        shared = request.candidate_ids
+        self.shared_candidates: list[int] = [] if shared is None else shared.tolist()
         self.params = Params.model_construct(
             logprob_arrays=True, prompt_temperature=request.temperature,
             return_entropy=request.return_entropy, return_ranks=request.return_ranks,
             guidance_scale=request.guidance_scale,
         )  # fmt: skip
         self.encoded: list[Encoded] = []
+        self.built: list[Prompt] = []  # both stay empty where the items are read all at once
         self.tokens = self.values = 0
 
-    def encode_only(self) -> None:
+    @classmethod
+    def of(cls, body: Any, encoder: ItemEncoder) -> "Prompts":
+        if (items := plain_items.listed(body)) and len(items) <= MAX_ITEMS:
+            with suppress(ValueError):
+                prompts = cls(parse_request(body | {"items": items[:1]}), encoder)
+                if prompts._read_plain(items):
+                    return prompts
+        prompts = cls(parse_request(body), encoder)
+        prompts._encode_only() if prompts.request.tokenize_only else prompts._build()
+        return prompts
+
+    def __len__(self) -> int:
+        return len(self.encoded) or len(self.sequences)
+
+    def __getitem__(self, index: int) -> Prompt:
+        if self.built:
+            return self.built[index]
+        return self._prompt(_PLAIN, Encoded(*self.sequences[index]), index)
+
+    @cached_property
+    def sequences(self) -> Sequences:
+        return self.expanded_sequences()
+
+    def expanded_sequences(self) -> Sequences:
+        """With the tokens of the images that have been processed."""
+        if not self.encoded:
+            return self.sequences
+        return Sequences.of([x.ids for x in self.encoded], [x.positions for x in self.encoded])
+
+    def packable(self) -> list[np.ndarray]:
+        """Sets of items that may share a request, whose results have one shape."""
+        if not self.built:
+            return [np.arange(len(self))]
+        if self.request.guidance_scale != 1:
+            return []
+        owns = (item.candidate_ids for item in self.request.items)
+        widths = np.array([0 if own is None else own.shape[1] for own in owns])
+        is_text = np.array([not prompt.image_fields for prompt in self.built])
+        return [np.flatnonzero(is_text & (widths == width)) for width in np.unique(widths)]
+
+    def own_candidates(self, items: np.ndarray) -> bytes | None:
+        """Of a pack's items, joined."""
+        if not self.built:
+            return None
+        each = (self.built[index].origin.item for index in items)
+        return b"".join(item.candidate_ids or b"" for item in each if item) or None
+
+    def _read_plain(self, items: list[dict[str, Any]]) -> bool:
+        request = self.request
+        if request.guidance_scale != 1:
+            return False
+        if (sequences := plain_items.read(items, self.encoder, MAX_TOKENS)) is None:
+            return False
+        if not request.tokenize_only:
+            width = request.top_k + len(self.shared_candidates)
+            self.tokens, self.values = len(sequences.ids), len(sequences.positions) * width
+            _check_size(self.tokens, self.values, 0)
+            self._check_length(int(np.diff(sequences.bounds).max()), "")
+        self.sequences = sequences
+        return True
+
+    def _encode_only(self) -> None:
         for index, item in enumerate(self.request.items):
             self.encoded.append(encoded := self._encode(item, f"items[{index}]"))
             if encoded.images:
                 raise ValueError(f"items[{index}]: tokenize_only cannot be combined with images")
 
-    def build(self) -> list[Prompt]:
-        """Check the whole call, before any of it is scheduled."""
-        prompts = []
+    def _build(self) -> None:
         for index, item in enumerate(self.request.items):
             self.encoded.append(encoded := self._encode(item, f"items[{index}]"))
-            prompts.append(prompt := self._prompt(item, encoded, index))
+            self.built.append(prompt := self._prompt(item, encoded, index))
             candidates = len(prompt.token_ids_logprob)
             candidates += 0 if item.candidate_ids is None else item.candidate_ids.shape[1]
             self.tokens += len(encoded.ids)
             self.values += len(encoded.positions) * (self.request.top_k + candidates)
             _check_size(self.tokens, self.values, index)
-        return prompts
 
     def _encode(self, item: Item, name: str) -> Encoded:
         request = self.request
@@ -90,8 +157,7 @@ class Prompts:
         if request.guidance_scale != 1:
             negative = self._negative(item, encoded, f"{name}.negative_context")
             params = params.model_copy(update={"negative_prompt_ids": negative.tolist()})
-        each = None
-        shared = [] if request.candidate_ids is None else request.candidate_ids.tolist()
+        each, shared = None, self.shared_candidates
         if item.candidate_ids is not None:
             self._check_candidates(item.candidate_ids, f"{name}.candidate_ids")
             if len(item.candidate_ids) != len(encoded.positions):

@@ -1,20 +1,46 @@
 """Texts as token ids that spell them: nothing is added where two texts meet, or after them."""
 
-from collections.abc import Sequence
-from functools import cached_property
+import copy
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
+from sglang_ext import calls
+
 Ids = list[int]
+# Tokenizing takes some 300 bytes of memory for each of a text's.
+_BATCH = calls.LARGEST._replace(tokens=1 << 17)
 # A text is put after one of these, to encode it as a part of a longer one. They rarely merge.
 _ANCHORS = "\n", "\ue000", "0"
+
+
+def encode_all(tokenizer: Any, texts: list[str], special: bool) -> list[Ids]:
+    if not getattr(tokenizer, "is_fast", False):
+        return [tokenizer.encode(text, add_special_tokens=special) for text in texts]
+    options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+    return [
+        ids
+        for batch in calls.split(texts, len, limits=_BATCH)
+        for ids in tokenizer(batch, add_special_tokens=special, **options)["input_ids"]
+    ]
 
 
 class Texts:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self._known: dict[str, Ids] = {}
+        self._spaces = lru_cache(maxsize=1 << 16)(self._leading_spaces)
 
     def plain(self, text: str) -> Ids:
+        if (ids := self._known.get(text)) is not None:
+            return ids
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def knowing(self, texts: Iterable[str]) -> "Texts":
+        """A copy that has encoded these at once, on every core."""
+        unique, other = list(dict.fromkeys(texts)), copy.copy(self)
+        other._known = dict(zip(unique, encode_all(self.tokenizer, unique, False), strict=True))
+        return other
 
     @cached_property
     def lead(self) -> Ids:
@@ -61,5 +87,8 @@ class Texts:
 
     def _adds_space(self, ids: Ids, text: str) -> bool:
         written = len(text) - len(text.lstrip())
-        start = self.spelled(ids[: written + 1])
-        return len(start) - len(start.lstrip(" ")) > written
+        return self._spaces(tuple(ids[: written + 1])) > written
+
+    def _leading_spaces(self, ids: tuple[int, ...]) -> int:
+        start = self.spelled(ids)
+        return len(start) - len(start.lstrip(" "))
