@@ -12,6 +12,9 @@ MAX_ITEMS, MAX_TOKENS, MAX_VALUES, MAX_BODY_BYTES = 2**14, 2**22, 2**26, 2**27
 _IMAGE_KEYS = "image_data", "image_url"
 # The bytes of an image that weigh as much in a call's body as one token may.
 _IMAGE_BYTES = 16
+# `size` runs for every item, and a check against `Mapping` is slow.
+_LISTS, _MAPPINGS = (list, tuple), (dict, Mapping)
+_NESTED = str, *_LISTS, *_MAPPINGS
 
 
 class TooLarge(ValueError):
@@ -33,14 +36,15 @@ STREAMED = Limits(8, 512, 1 << 20, 1 << 23)
 def size(value: object, unit: int = 1, image_unit: int = _IMAGE_BYTES) -> int:
     """About the most tokens that an item, or a part of one, can have: one for each byte."""
     if isinstance(value, str):
-        return len(value.encode(errors="replace")) // unit + 1
-    if isinstance(value, Mapping):
-        return sum(
-            size(v, image_unit if k in _IMAGE_KEYS else unit, image_unit) for k, v in value.items()
-        )
-    if isinstance(value, list | tuple):
-        nested = value and isinstance(value[0], str | Mapping | list | tuple)
-        return sum(size(part, unit, image_unit) for part in value) if nested else len(value)
+        return len(value if value.isascii() else value.encode(errors="replace")) // unit + 1
+    if isinstance(value, _LISTS):
+        nested = value and type(value[0]) is not int and isinstance(value[0], _NESTED)
+        return sum([size(part, unit, image_unit) for part in value]) if nested else len(value)
+    if isinstance(value, _MAPPINGS):
+        total = 0
+        for key, part in value.items():
+            total += size(part, image_unit if key in _IMAGE_KEYS else unit, image_unit)
+        return total
     return value.size if isinstance(value, np.ndarray) else 1
 
 

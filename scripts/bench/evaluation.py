@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import results
+from bench.models import SHAPES, write_checkpoint
 from bench.paired import GPU, in_turns
 
 _CHOICES, _ENDING_WORDS, _PASSAGES_PER_DOCUMENT = 4, 5, 20
@@ -71,17 +72,23 @@ def run_task(model: Any, task: Any) -> tuple[float, dict[str, Any]]:
 
 
 def measure(
-    found: results.Results, models: dict[str, Any], name: str, task: Any, rounds: int
+    found: results.Results, models: dict[str, Any], case: results.Case, task: Any, args: Any
 ) -> None:
     expected, metrics = (run_task(model, task)[1] for model in models.values())
     # In bfloat16, hf rounds its logits and the fused head does not.
     relative, absolute = (0.05, 0.02) if GPU else (1e-3, 0)
     for key in (key for key, value in expected.items() if isinstance(value, float)):
         agrees = math.isclose(expected[key], metrics[key], rel_tol=relative, abs_tol=absolute)
-        found.at_least(f"{name}: {key} agrees", agrees, True)
+        found.at_least(f"{case}: {key} agrees", agrees, True)
+
+    def with_batches_of(size: int) -> float:
+        models["hf"].batch_size_per_gpu = size
+        return run_task(models["hf"], task)[0]
+
+    models["hf"].batch_size_per_gpu = best = min(args.batch_size, key=with_batches_of)
     runs = {side: partial(lambda m: run_task(m, task)[0], model) for side, model in models.items()}
-    times = in_turns(runs | {"hf again": runs["hf"]}, rounds)
-    found.add({"task": name}, times, items=metrics["sample_len"])
+    times = in_turns(runs | {"hf again": runs["hf"]}, args.rounds)
+    found.add(case, times, items=metrics["sample_len"], hf_batch_size=best)
 
 
 def load_models(args: argparse.Namespace) -> dict[str, Any]:
@@ -92,7 +99,7 @@ def load_models(args: argparse.Namespace) -> dict[str, Any]:
 
     dtype, device = ("bfloat16", "cuda") if GPU else ("float32", "cpu")
     loaders = {
-        "hf": lambda: HFLM(args.model, dtype=dtype, device=device, batch_size=args.batch_size),
+        "hf": lambda: HFLM(args.model, dtype=dtype, device=device, batch_size=args.batch_size[0]),
         "sglang-ext": lambda: SGLangExtLM(args.model, **{"dtype": dtype} | args.engine),
     }
     models, warm_up = {}, [Instance("loglikelihood", {}, ("Warm", " up"), 0)]
@@ -111,7 +118,15 @@ def main() -> None:
     parser.add_argument("lambada", type=Path, help="the path of lambada_test.jsonl")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--passages", type=int, default=48, help="for the last-word task")
-    parser.add_argument("--batch-size", type=int, default=8, help="of the hf model")
+    parser.add_argument("--shape", choices=SHAPES, help="random weights, and --model's tokenizer")
+    parser.add_argument("--task", action="append", help="only this one")
+    parser.add_argument(
+        "--batch-size",
+        type=int,
+        nargs="+",
+        default=[8],
+        help="the hf model takes its best of these",
+    )
     parser.add_argument(
         "--engine", type=json.loads, default={}, metavar="JSON", help="further Engine options"
     )
@@ -123,10 +138,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         names = write_tasks(passages, args.passages, folder)
+        if args.shape:
+            args.model = write_checkpoint(folder / "model", args.shape, args.model)
         models, found = load_models(args), results.Results("evaluation", args.data)
         tasks = TaskManager(include_path=str(folder), include_defaults=False)
-        for name in names:
-            measure(found, models, name, tasks.load([name]), args.rounds)
+        for name in args.task or names:
+            case = {"task": name} | ({"shape": args.shape} if args.shape else {})
+            measure(found, models, case, tasks.load([name]), args)
     found.finish()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench.paired import GPU
+from bench.paired import DEVICE, GPU
 
 VOCAB = 151936
 THINK, END_THINK = 151667, 151668  # Qwen3's own, which SGLang's logit processor has built in
@@ -38,6 +38,18 @@ def write_model(
         architectures=[architecture], dtype="bfloat16",
     ).save_pretrained(folder)  # fmt: skip
     _write_tokenizer(folder)
+    return str(folder)
+
+
+def write_checkpoint(folder: Path, shape: str, tokenizer: str) -> str:
+    """With its weights, which transformers can load too, and with a real tokenizer."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    config = AutoConfig.from_pretrained(write_model(folder, shape))
+    with torch.device(DEVICE):
+        seed_weights(model := AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer, model_max_length=4096).save_pretrained(folder)
     return str(folder)
 
 

@@ -35,7 +35,8 @@ def replace(item: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any
 
 def listed(item: dict[str, Any]) -> list[Any]:
     found: list[Any] = []
-    replace(item, found.append)
+    if "image_data" in item or list in map(type, item.values()):
+        replace(item, found.append)
     return found
 
 

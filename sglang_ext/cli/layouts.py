@@ -1,6 +1,9 @@
 """What a row holds to be scored: its items, each under the name of its result."""
 
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -14,6 +17,8 @@ Fields = dict[str, Any]
 _PAIR = "chosen", "rejected"
 _CHATS = "messages", "conversations"
 _COLUMNS = "continuation", "text", *_PAIR, "completion", *_CHATS
+_EXTRAS = frozenset({"image_data", "images", "image", "candidate_ids", "negative_context"})
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Choice(NamedTuple):
@@ -22,7 +27,8 @@ class Choice(NamedTuple):
     is_answer: bool  # to a prompt, and not a continuation of any text
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layout:
     fields: Sequence[str] = ()
     context_field: str | None = None
     score_field: str = "score"
@@ -39,8 +45,12 @@ class Layout(NamedTuple):
 
     def choose(self, row: Fields) -> Choice:
         """An empty cell or a null does not choose, unless nothing else does."""
-        filled = {name for name, value in row.items() if value is not None and value != ""}
-        for present in filled, row.keys():
+        filled = frozenset([name for name, value in row.items() if value not in (None, "")])
+        return self._chosen(filled, tuple(row))
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019  (a run has one layout)
+    def _chosen(self, filled: frozenset[str], row: tuple[str, ...]) -> Choice:
+        for present in filled, row:
             if choice := self._choose(present, row):
                 if self.context_field and self.context_field not in row:
                     raise ValueError(f'has no "{self.context_field}" for --context-field')
@@ -52,7 +62,7 @@ class Layout(NamedTuple):
         found = f"; --field can name one of: {', '.join(row)}" if row else ""
         raise ValueError(f"expected an object with {wanted}{found}")
 
-    def _choose(self, present: Any, row: Fields) -> Choice | None:
+    def _choose(self, present: Collection[str], row: Collection[str]) -> Choice | None:
         def first(*names: str) -> str | None:
             unscored = (name for name in names if name not in self.fields)
             return next((name for name in unscored if name in present), None)
@@ -78,6 +88,9 @@ class Layout(NamedTuple):
     def items(self, row: Fields, choice: Choice) -> dict[str, Fields]:
         items = {}
         for result, name in zip(self.results(choice), choice.scored, strict=True):
+            if plain := _plain_item(row, name, choice):
+                items[result] = plain
+                continue
             items[result] = item = self._item(row, name, choice)
             try:
                 Item.model_validate(item | {"image_data": None})
@@ -132,6 +145,22 @@ class Layout(NamedTuple):
             messages, first = system + messages, first + len(system)
         messages = with_images(messages, images)
         return {"context": messages[:first] or None, "continuation": messages[first:]}
+
+
+def _plain_item(row: Fields, name: str, choice: Choice) -> Fields | None:
+    """The commonest item, only texts, which needs none of the other checks."""
+    if name in _CHATS or choice.context in _CHATS or not _EXTRAS.isdisjoint(row):
+        return None
+    context, text = row.get(choice.context) if choice.context else None, row.get(name)
+    if not _is_text(text):
+        return None
+    if context is None:
+        return {"continuation": text}
+    return {"context": context, "continuation": text} if _is_text(context) else None
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
 
 
 def _value(row: Fields, name: str | None) -> Any:

@@ -42,8 +42,11 @@ class Input:
         for source in self.sources if sources is None else sources:
             prefix = f"{source.name}, " if len(self.sources) > 1 else ""
             try:
+                folder = source.folder
                 for row in readers.rows(source, self.reading):
-                    line = self.line(row._replace(name=prefix + row.name), source.folder)
+                    line = self.line(
+                        row._replace(name=prefix + row.name) if prefix else row, folder
+                    )
                     yield line if line.error else _with_images_checked(line)
             except (ValueError, OSError) as error:
                 yield Line(source.name if prefix else "", {}, {}, str(error), ends_run=True)
@@ -68,6 +71,8 @@ class Input:
         return line
 
     def _drop_earlier_results(self, line: Line) -> None:
+        if line.fields.keys().isdisjoint(line.items):
+            return
         taken = [name for name in line.items if not _is_replaceable(line.fields.get(name))]
         if taken and line.error:
             line.items = {name: item for name, item in line.items.items() if name not in taken}
@@ -79,18 +84,19 @@ class Input:
             line.fields = {key: value for key, value in line.fields.items() if key not in dropped}
 
     def _warn(self, row: Fields, choice: Choice) -> None:
+        if not (choice.is_answer or self.layout.fields):
+            return
         answer = as_messages(row[choice.scored[0]])
         if row.get(choice.context or "") or (answer and has_question(answer)):
             return
         asks = ("prompt", "question", "instruction") if choice.is_answer else ("prompt",)
-        if choice.is_answer or self.layout.fields:
-            for name in asks:
-                if row.get(name) and name not in (*choice.scored, *self.warned):
-                    self.warned.add(name)
-                    print(
-                        f'warning: "{name}" is not used; --context-field {name} would put it first',
-                        file=sys.stderr,
-                    )
+        for name in asks:
+            if row.get(name) and name not in (*choice.scored, *self.warned):
+                self.warned.add(name)
+                print(
+                    f'warning: "{name}" is not used; --context-field {name} would put it first',
+                    file=sys.stderr,
+                )
 
 
 def _is_replaceable(value: object) -> bool:

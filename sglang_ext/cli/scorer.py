@@ -14,7 +14,6 @@ from sglang_ext import calls, client
 from sglang_ext.cli import flags, images, record, stride
 from sglang_ext.cli.conversations import text_of
 from sglang_ext.cli.lines import Line
-from sglang_ext.client import Score
 from sglang_ext.evaluation.served import Served
 from sglang_ext.protocol import is_messages
 
@@ -130,10 +129,14 @@ class Scorer:
         cuttable = [job for job in jobs if self.window and not images.listed(job.item)]
         found = zip(cuttable, await self._ask(cuttable, tokenize_only=True), strict=True)
         sequences = {id(job): sequence for job, sequence in found}
+        if not sequences:
+            for job, result in zip(jobs, await self._ask(jobs), strict=True):
+                job.line.results[job.name] = client.as_score(result)
+            return
         groups = [self._windows(job, sequences.get(id(job))) for job in jobs]
         results = iter(await self._ask([window for group in groups for window in group]))
         for job, group in zip(jobs, groups, strict=True):
-            parts = [Score(**next(results)) for _ in group]
+            parts = [client.as_score(next(results)) for _ in group]
             is_whole = group[0].item is job.item
             job.line.results[job.name] = (
                 parts[0] if is_whole else stride.join(parts, sequences[id(job)])
@@ -166,14 +169,15 @@ class Scorer:
 
 def _size(line: Line, width: int) -> int:
     """The columns that are only carried along count too, up to about 2 MB in a call."""
-    tokens = calls.size(list(line.items.values()))
-    with contextlib.suppress(RecursionError):
-        tokens = max(tokens, calls.size(line.fields) // max(2, width // 4))
-    return tokens
+    tokens = sum(map(calls.size, line.items.values()))
+    try:
+        return max(tokens, calls.size(line.fields) // max(2, width // 4))
+    except RecursionError:
+        return tokens
 
 
 def _with_images_loaded(line: Line) -> Line:
-    if line.error is None:
+    if line.error is None and any(map(images.listed, line.items.values())):
         load = partial(images.inline, folder=line.folder)
         try:
             line.items = {name: images.replace(item, load) for name, item in line.items.items()}

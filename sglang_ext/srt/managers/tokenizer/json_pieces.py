@@ -71,10 +71,13 @@ def _json_parts(value: Any) -> Iterator[bytes]:
             yield (b"," if index else b"") + _dumps({name: 0})[1:-2]
             yield from _json_parts(member)
         yield b"}"
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
+    elif isinstance(value, list) and value and all(isinstance(member, dict) for member in value):
         for index, member in enumerate(value):
             yield b"," if index else b"["
-            yield from _json_parts(member)
+            if all(map(_is_small, member.values())):
+                yield _dumps(member)
+            else:
+                yield from _json_parts(member)
         yield b"]"
     elif isinstance(value, LazyList):
         yield from _joined(value.slices())
@@ -82,6 +85,15 @@ def _json_parts(value: Any) -> Iterator[bytes]:
         yield from _joined(value[rows] for rows in row_slices(value))
     else:
         yield _dumps(value)
+
+
+def _is_small(value: Any) -> bool:
+    """A scalar, or a short array in either form. A reply may have thousands of results of these."""
+    if isinstance(value, np.ndarray):
+        return value.size <= _SLICE_VALUES
+    if isinstance(value, dict):
+        return isinstance(data := value.get("data"), str) and len(data) <= PIECE_BYTES
+    return not isinstance(value, (list, LazyList))
 
 
 def _joined(slices: Iterator[Any]) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sglang_ext import wire
 from sglang_ext.srt.managers.tokenizer.packs import MIN_ITEMS
 from sglang_ext.srt.managers.tokenizer.score_inputs import ItemEncoder
 from sglang_ext.srt.managers.tokenizer.sequences import Sequences
@@ -32,7 +33,10 @@ def read(items: list[dict[str, Any]], encoder: ItemEncoder, most: int) -> Sequen
         if all(type(part) is str for part in continuations):
             contexts, continuations = encoder.text_pairs(contexts, continuations, most)
         else:
-            contexts = encoder.id_contexts(contexts)
+            contexts, continuations = (
+                encoder.id_contexts(_decoded(contexts)),
+                _decoded(continuations),
+            )
         parts = list(itertools.chain.from_iterable(zip(contexts, continuations, strict=True)))
         lengths = np.fromiter(map(len, parts), np.int64, len(parts))
         if lengths.sum() > most or not lengths.all():
@@ -43,6 +47,10 @@ def read(items: list[dict[str, Any]], encoder: ItemEncoder, most: int) -> Sequen
     if ids.min() < 0 or ids.max() >= encoder.manager.model_config.vocab_size:
         return None
     return Sequences.of_pairs(ids, lengths[::2], lengths[1::2])
+
+
+def _decoded(parts: list[Any]) -> list[Any]:
+    return [wire.decode(part) if type(part) is dict else part for part in parts]
 
 
 def _joined(parts: list[Any], lengths: np.ndarray) -> np.ndarray:
