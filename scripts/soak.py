@@ -14,6 +14,7 @@ from bench.servers import launched
 
 KINDS = (
     "scoring",
+    "bulk",
     "plain",
     "guided",
     "budgeted",
@@ -45,6 +46,11 @@ def make_call(kind: str, random: np.random.Generator) -> Call:
         items = [{"context": context, "continuation": ids(20)} for _ in range(3)]
         options = {"top_k": int(random.integers(4)), "guidance_scale": random.choice([1, 1.5])}
         return Call(kind, "/v1/logprobs", {"items": items} | options)
+    if kind == "bulk" or (kind == "abandoned" and random.random() < 0.2):
+        start = ids(40) if random.random() < 0.5 else []
+        contexts = [start + ids(4) for _ in range(16)]
+        items = [{"context": context, "continuation": ids(4)} for context in contexts * 4]
+        return Call(kind, "/v1/logprobs", {"items": items, "top_k": int(random.integers(3))})
     if kind in ("conversation", "route"):
         turns = [{"role": role, "content": " ".join(map(str, ids(4)))} for role in ROLES]
         if kind == "conversation":
@@ -175,7 +181,7 @@ async def soak(url: str, args: argparse.Namespace) -> list[str]:
 
 
 async def leftovers(client: httpx.AsyncClient) -> list[str]:
-    """A flush waits for an idle scheduler, and an idle scheduler stops if a KV slot has leaked."""
+    """A flush waits for an idle scheduler, and an idle scheduler stops if a slot or a row leaked."""
     if not (await client.post("/flush_cache?timeout=60")).is_success:
         return ["the server never became idle"]
     await asyncio.sleep(2)

@@ -21,6 +21,9 @@ from sglang_ext.srt.layers import fused_logprobs
 WIDTHS, VOCAB, ROWS = (1024, 4096), 151936, 8192
 # k: the most time, in bare matmuls, and the most scratch memory, in MiB.
 LIMITS = {0: (1.08, 128), 20: (1.20, 256), 128: (1.40, 256)}
+# Rows, k and candidates a row, at the larger width: the most time. Their logits are stored.
+WIDE_LIMITS = {(300, 20, 0): 1.35, (ROWS, 256, 0): 1.3, (ROWS, 1024, 0): 2.0, (ROWS, 0, 1024): 1.5}
+WIDE_MIB = 512
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 
@@ -144,6 +147,27 @@ def measure(found: results.Results, inputs: Inputs, k: int, rounds: int) -> None
         found.at_most(f"{case} time / matmul", ratio(times, "ours", "matmul"), time_limit)
 
 
+def measure_wide(found: results.Results, inputs: Inputs, k: int, m: int, rounds: int) -> None:
+    hidden, weight, _ = inputs
+    rows, width = hidden.shape
+    ids = torch.randint(VOCAB, (rows, m), device="cuda") if m else None
+    ours = partial(fused_logprobs, *inputs, k, candidate_ids=ids)
+    last = ours().rows(slice(-256, None))
+    expected = (hidden[-256:].float() @ weight.float().T).log_softmax(1)
+    agree = partial(torch.testing.assert_close, atol=5e-4, rtol=0)
+    agree(last.top_logprobs, expected.topk(k).values)
+    agree(last.top_logprobs, expected.gather(1, last.top_ids))
+    if ids is not None:
+        agree(last.candidate_logprobs, expected.gather(1, ids[-256:]))
+    calls = 3 * ROWS // rows
+    matmul = timed(lambda: hidden @ weight.T, calls)
+    times = in_turns({"matmul": matmul, "matmul again": matmul, "ours": timed(ours, calls)}, rounds)
+    case, mib = {"width": width, "rows": rows, "k": k, "candidates": m}, scratch_mib(ours)
+    found.add(case, times, scratch_mib=round(mib))
+    found.at_most(f"{case} scratch MiB", mib, WIDE_MIB)
+    found.at_most(f"{case} time / matmul", ratio(times, "ours", "matmul"), WIDE_LIMITS[rows, k, m])
+
+
 def check_growth(found: results.Results, width: int, k: int = 20) -> None:
     hidden, weight, targets = make_inputs(10 * ROWS, width)
     once = partial(fused_logprobs, hidden[:ROWS], weight, targets[:ROWS], k)
@@ -164,6 +188,8 @@ def main() -> None:
         for k in LIMITS:
             measure(found, inputs, k, args.rounds)
         measure(found, (hidden[:16], weight, targets[:16]), 20, args.rounds)
+    for rows, k, m in WIDE_LIMITS:
+        measure_wide(found, (hidden[:rows], weight, targets[:rows]), k, m, args.rounds)
     check_growth(found, WIDTHS[0])
     found.finish()
 

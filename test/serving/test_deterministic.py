@@ -4,7 +4,16 @@ import pytest
 from support.budgeted import check_budgets_by_ids
 from support.guided import check_mixed_pairs
 from support.harness import STOCK, generation, serve
-from support.scored import check_reply, logprob_fields, random_ids
+from support.packed import check_bulk
+from support.scored import (
+    arrays_of,
+    check_arrays,
+    check_reply,
+    load,
+    logprob_fields,
+    random_ids,
+    reference,
+)
 
 ALL = {"logprob_start_len": 1, "top_logprobs_num": 3, "token_ids_logprob": [1, 2]}
 
@@ -26,6 +35,11 @@ def test_deterministic_mode_keeps_sglangs_bits(tiny):
         arrays = server.generate(ids, new=5, custom=custom, **ALL)["meta_info"]["logprob_arrays"]
         check_mixed_pairs(server, tiny, count=6, new=4)
         check_budgets_by_ids(server, tiny)
+        check_bulk(server, tiny, packed=False)
+        embeds = load(tiny).model.embed_tokens.weight[ids].tolist()
+        reply = server.generate(None, input_embeds=embeds, new=3, custom=custom)
+        output = reply["output_ids"]
+        check_arrays(arrays_of(reply, "output"), reference(tiny, ids, output), output)
     expected = [entry[0] for entry in stock[0]["input_token_logprobs"][1:]]
     assert arrays["prompt"]["logprobs"] == pytest.approx(expected, rel=1e-7)  # float32's digits
     assert arrays["output"]["ranks"] == [1] * 5

@@ -15,7 +15,8 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 from support.checkpoints import tiny_qwen2_vl
 from support.harness import TOLERANCE, serve
-from support.scored import check_arrays, close
+from support.packed import bulk_items, requests_in
+from support.scored import arrays_of, check_arrays, close
 from support.templates import assistant, user
 
 from sglang_ext import score
@@ -122,6 +123,31 @@ def test_image_data_beside_text_and_ids(model):
     model.check(as_text, prompt + " blue", [2])
     close(as_ids.logprobs, as_text.logprobs)
     assert as_chat.positions[0] == model.ids(prompt[:-5], [2])["input_ids"].shape[1]
+
+
+@torch.no_grad()
+def test_arrays_guidance_and_a_budget_on_generate(model):
+    text, blind = model.text([shown("What is this?", 0)], add_generation_prompt=True), [300, 301]
+    inputs = model.ids(text, [0])
+    prompt = inputs["input_ids"][0].tolist()
+    keys = {"logprob_arrays": True, "guidance_scale": 1.5, "negative_prompt_ids": blind}
+    keys |= {"thinking_start": prompt[-2:], "thinking_end": [9], "thinking_token_budget": 1}
+    request = {"new": 2, "custom": keys, "logprob_start_len": len(prompt) - 4}
+    reply = model.server.generate(None, text=text, image_data=url(0), **request)
+    rows = model.model(**inputs).logits[0, -4:].double().log_softmax(1)
+    check_arrays(arrays_of(reply, "input"), rows[:-1].numpy(), prompt[-3:])
+    other = model.model(input_ids=torch.tensor([blind])).logits[0, -1].double()
+    mixed, (first, forced) = other.lerp(rows[-1], 1.5).log_softmax(0), reply["output_ids"]
+    close(arrays_of(reply, "output")["logprobs"], [mixed[first], 0], 2 * TOLERANCE)
+    assert forced == 9
+
+
+def test_packs_of_text(model):
+    items = bulk_items(0, 64, vocab=900)
+    found, requests = requests_in(model.server, lambda: model.score(*items))
+    for packed, alone in zip(found[:8], model.score(*items[:8]), strict=True):
+        close(packed.logprobs, alone.logprobs)
+    assert requests < 8
 
 
 def test_guidance_away_from_no_image(model):

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.budgeted import check_budgets_by_ids
+from support.budgeted import budgeted, check_budgeted, check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
 from support.harness import GPU, serve
@@ -59,6 +59,12 @@ def test_adapter_and_base_in_one_batch(server, tiny, adapter):
 
 def test_packs_take_the_adapter(server, adapter):
     check_bulk(server, adapter[1], lora_path="tuned")
+
+
+def test_a_budget_under_the_adapter(server, adapter):
+    request = budgeted([20, 21, 7], 3, 8, thinking_start=[7], thinking_end=[9])
+    reply = server.generate(**request, lora_path="tuned")
+    assert check_budgeted(adapter[1], request, reply, exits=[]) == 1
 
 
 def test_a_mixed_batch(server, tiny):
