@@ -181,7 +181,7 @@ async def soak(url: str, args: argparse.Namespace) -> list[str]:
 
 
 async def leftovers(client: httpx.AsyncClient) -> list[str]:
-    """A flush waits for an idle scheduler, and an idle scheduler stops if a slot or a row leaked."""
+    """A flush waits for an idle scheduler, and an idle one stops if a slot or a row leaked."""
     if not (await client.post("/flush_cache?timeout=60")).is_success:
         return ["the server never became idle"]
     await asyncio.sleep(2)

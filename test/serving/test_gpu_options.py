@@ -55,7 +55,7 @@ def test_a_hybrid_with_mamba_states(kind, tmp_path):
 
 
 def with_fp8_head(tiny, folder):
-    """A checkpoint in compressed-tensors' format, and the model that its rounded head stands for."""
+    """A checkpoint in compressed-tensors' format, and a model with its rounded head."""
     tensors = load_file(Path(tiny, "model.safetensors"))
     head = tensors["lm_head.weight"].float() / 4  # SGLang rounds the head's input to fp8 too
     scales = head.abs().amax(1, keepdim=True) / 448

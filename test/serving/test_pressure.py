@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support.budgeted import check_budgets_by_ids
-from support.guided import check_guided_scoring, guided, guided_rows
+from support.guided import check_guided_scoring, guided
 from support.harness import GPT2, RETRACT, generation, serve
 from support.packed import check_bulk
 from support.scored import arrays_of, check_arrays, check_mixed, close, random_ids, reference
@@ -96,23 +96,6 @@ def test_logprobs_follow_a_custom_processor(server, temperature):
     rows = reference(GPT2, [10, 11], reply["output_ids"], temperature or 1)
     rows[:, banned] = -np.inf
     check_arrays(arrays_of(reply, "output"), log_softmax(rows, 1), reply["output_ids"])
-
-
-def test_a_custom_processor_comes_after_guidance_and_before_a_budget(server):
-    from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
-
-    prompt, first = [10, 11, 7], guided_rows(GPT2, [10, 11, 7], [12], [0], 2).argmax()
-    keys = {"token_ids": [int(first), 9], "logprob_arrays": True, "thinking_token_budget": 3}
-    keys |= {"thinking_start": [7], "thinking_end": [9]}
-    reply = server.generate(
-        **guided(prompt, [12], 2, 4, custom=keys, logprob_start_len=0),
-        custom_logit_processor=DisallowedTokensLogitsProcessor.to_str(),
-    )
-    *thought, forced = reply["output_ids"]
-    rows = guided_rows(GPT2, prompt, [12], thought, 2)
-    rows[:, [first, 9]] = -np.inf
-    assert (thought, forced) == (rows.argmax(1).tolist(), 9)
-    check_arrays(arrays_of(reply, "input"), reference(GPT2, prompt[:1], prompt[1:]), prompt[1:])
 
 
 def test_penalties_and_grammars_leave_the_prompts_arrays_alone(server):

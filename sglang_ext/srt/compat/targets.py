@@ -77,6 +77,9 @@ PLATFORM_HOOKS = {
     "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": (
         "sampling.skip_batch_invariance"
     ),
+    "srt.model_executor.model_runner.ModelRunner._extend_forward_kwargs": (
+        "embeddings.in_model_dtype"
+    ),
     "kernels.ops.sampling.murmur_hash.murmur_hash32": "sampling.hash_positions",
     f"{_LORA}.prepare_lora_batch": "lora.prepare_batch",
     f"{_LORA}.run_lora_a_sgemm": "lora.route",

@@ -8,6 +8,7 @@ from support.harness import RETRACT, serve
 def server(tiny):
     flags = "--max-total-tokens 320 --max-running-requests 7 --chunked-prefill-size 16"
     flags += " --prefill-decode-interval 2 --reasoning-parser qwen3 --admin-api-key admin"
+    flags += " --enable-custom-logit-processor"
     with serve(tiny, flags, RETRACT) as server:
         server.http.headers["Authorization"] = "Bearer admin"  # SGLang 1.0 pauses for no one else
         yield server

@@ -3,10 +3,17 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
-from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
+from support.guided import (
+    check_guided,
+    check_guided_scoring,
+    check_mixed_pairs,
+    guided,
+    guided_rows,
+)
 from support.harness import generation
-from support.scored import check_reply, random_ids
+from support.scored import arrays_of, check_arrays, check_reply, random_ids, reference
 
 pytestmark = pytest.mark.each_release
 
@@ -103,3 +110,20 @@ def test_a_shared_negative_prompt_is_computed_once(server):
         server.generate([[5 + index] for index in range(6)], new=1, custom=keys)
 
     assert 60 <= server.prefilled(work) <= 60 + 2 * 6
+
+
+def test_a_custom_processor_comes_after_guidance_and_before_a_budget(server, tiny):
+    from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
+
+    prompt, first = [10, 11, 7], guided_rows(tiny, [10, 11, 7], [12], [0], 2).argmax()
+    keys = {"token_ids": [int(first), 9], "logprob_arrays": True, "thinking_token_budget": 3}
+    keys |= {"thinking_start": [7], "thinking_end": [9]}
+    reply = server.generate(
+        **guided(prompt, [12], 2, 4, custom=keys, logprob_start_len=0),
+        custom_logit_processor=DisallowedTokensLogitsProcessor.to_str(),
+    )
+    *thought, forced = reply["output_ids"]
+    rows = guided_rows(tiny, prompt, [12], thought, 2)
+    rows[:, [first, 9]] = -np.inf
+    assert (thought, forced) == (rows.argmax(1).tolist(), 9)
+    check_arrays(arrays_of(reply, "input"), reference(tiny, prompt[:1], prompt[1:]), prompt[1:])

@@ -228,10 +228,10 @@ def sort_many(
     position = tl.load(scratch + entry, entry < count, 0)
     value = tl.load(values + position, entry < count, _ABSENT)
     token = _ids(position, entry < count, groups, GROUP)
-    keys = tl.sort((place_of(value).to(tl.int64) << 32) + (_LAST_ID - token), descending=True)
+    keys = tl.sort((place_of(value).to(tl.int64) << 32) + (token ^ _LAST_ID), descending=True)
     value = unmasked(float_at((keys >> 32).to(tl.int32)))
     tl.store(top_values + entry, (value - peak) * factor - log_sum, entry < k)
-    tl.store(top_ids + entry, _LAST_ID - (keys & _LAST_ID), entry < k)
+    tl.store(top_ids + entry, ~keys & _LAST_ID, entry < k)
 
 
 @triton.jit
