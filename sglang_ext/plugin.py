@@ -1,5 +1,6 @@
 """The plugin's entry point. `srt.compat` lists the functions of SGLang that it hooks."""
 
+import importlib
 import logging
 import os
 import pkgutil
@@ -62,7 +63,7 @@ def _register_features() -> None:
     from sglang_ext.srt.managers.scheduler.remasking.algorithm import Remasking
     from sglang_ext.srt.managers.tokenizer import req_state, routes
 
-    apply_hooks(api.FEATURE_HOOKS, "sglang_ext.srt.hooks")
+    apply_hooks(served_hooks(api.FEATURE_HOOKS), "sglang_ext.srt.hooks")
     api.SchedulerOutputStreamer.has_additional_customized_info = True
     api.algo_name_to_cls["Remasking"] = Remasking
     # A request that uses none of our features keeps these defaults, and costs us nothing.
@@ -72,6 +73,17 @@ def _register_features() -> None:
     routes.add_routes()
     # SGLang's extra HTTP workers load no plugins, only this module.
     os.environ.setdefault("SGLANG_HTTP_SERVER_APP_PATH", "sglang_ext.srt.compat.worker_app:app")
+
+
+def served_hooks(table: Mapping[str, str]) -> dict[str, str]:
+    """Without the routes that SGLang itself turns off, when their packages are missing."""
+    kept = dict(table)
+    for module in targets.OPTIONAL_MODULES:
+        try:
+            importlib.import_module(f"sglang.{module}")
+        except ImportError:
+            kept = {name: hook for name, hook in kept.items() if not name.startswith(f"{module}.")}
+    return kept
 
 
 def apply_hooks(table: Mapping[str, str], package: str) -> None:

@@ -177,3 +177,10 @@ def test_only_a_plain_head_is_fused():
         SimpleNamespace(qweight=weight),
     ):
         assert not is_fusable(processor(LogitsProcessor), head)
+
+
+def test_a_route_that_sglang_cannot_import_is_not_hooked(monkeypatch):
+    assert plugin.served_hooks(api.FEATURE_HOOKS) == api.FEATURE_HOOKS
+    monkeypatch.setitem(sys.modules, "sglang.srt.entrypoints.openai.serving_responses", None)
+    left_out = api.FEATURE_HOOKS.items() - plugin.served_hooks(api.FEATURE_HOOKS).items()
+    assert {hook for _, hook in left_out} == {"routes.handle_responses", "routes.response_logprobs"}

@@ -60,7 +60,7 @@ def _hooks() -> None:
     print(f"hooks applied: {len(plugin.applied)}")
     for target in plugin.applied:
         print(f"  sglang.{target}")
-    if not FEATURE_HOOKS.keys() <= set(plugin.applied):
+    if not plugin.served_hooks(FEATURE_HOOKS).keys() <= set(plugin.applied):
         raise RuntimeError("the features are off: check SGLANG_EXT_DISABLE and SGLANG_PLUGINS")
 
 

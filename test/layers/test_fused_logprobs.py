@@ -25,12 +25,15 @@ def sweep_as_before_hopper(monkeypatch):
     monkeypatch.setattr(head, "_tiling", lambda _: (108 if GPU else 4, head._PLAIN_SWEEP))
 
 
-@pytest.fixture(params=["torch", "sweep", "plain sweep", "scan"])
+# The interpreter takes seconds for the sort of each row, so there it has one test of its own.
+@pytest.fixture(params=["torch", "sweep", "plain sweep", "scan", *["storing sweep"] * GPU])
 def backend(request, monkeypatch):
     """PyTorch; the fused sweeps; and the kernels' own choice, which for a few rows is the scan."""
     use_kernels(monkeypatch, request.param != "torch")
     if "sweep" in request.param:
-        monkeypatch.setattr(fused, "_STORED_ROWS", 0)
+        monkeypatch.setattr(fused, "_FEW_ROWS", 0)
+        rows = 128 * (request.param == "storing sweep")
+        monkeypatch.setattr(head, "storing_rows", lambda *_: rows)
     if request.param == "plain sweep":
         sweep_as_before_hopper(monkeypatch)
 
@@ -92,7 +95,6 @@ def check(out, expected, targets, exact):
         (9, 72, 4500, 3),
         (3, 13, 5, 5),
         (2, 64, 2100, 200),
-        (1, 16, 9000, 700),
     ],
 )
 def test_round_and_awkward_shapes(backend, rows, width, vocab, k):
@@ -100,6 +102,19 @@ def test_round_and_awkward_shapes(backend, rows, width, vocab, k):
     out = fused_logprobs(hidden, weight, targets, k, return_entropy=True)
     assert out.logprobs.dtype == out.top_logprobs.dtype == torch.float32
     check(out, reference(hidden, weight), targets, exact=False)
+
+
+@pytest.mark.parametrize(("k", "candidates"), [(0, 4200), (9, 4200), (700, 3500)])
+def test_very_many_wanted_ids_come_from_stored_logits(monkeypatch, k, candidates):
+    use_kernels(monkeypatch, True)
+    hidden, weight, targets = inputs(300 if GPU else 2, 64, 3000, levels=4)
+    assert head.storing_rows(3000, 64, k, candidates)
+    bias, ids = weight[:, 0].float(), torch.arange(-1, candidates - 1, device=DEVICE)
+    bias[5] = -math.inf
+    out = fused_logprobs(hidden, weight, targets, k, 2.0, bias=bias, candidate_ids=ids, **EXTRAS)
+    check(out, expected := reference(hidden, weight, 2.0, bias), targets, exact=True)
+    outside = 1, candidates - 3001
+    close(out.candidate_logprobs, torch.nn.functional.pad(expected, outside, value=-math.inf))
 
 
 @settings(max_examples=15)

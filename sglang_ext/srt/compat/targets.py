@@ -70,6 +70,9 @@ FEATURE_HOOKS = {
     f"{_EXPORTER}._format_output_data": "reply.export",
 }
 
+# SGLang serves without these, if it cannot import them.
+OPTIONAL_MODULES = _RESPONSES, "srt.entrypoints.grpc_bridge"
+
 # On the CPU platform only. These hooks are under `sglang_ext.platform`.
 PLATFORM_HOOKS = {
     "srt.utils.numa_utils.init_threads_binding": "parallel.share_cores",

@@ -16,7 +16,6 @@ from sglang_ext.srt.layers.logprobs.types import (
     MAX_TEMPERATURE,
     MIN_TEMPERATURE,
     SHORT_K,
-    SORTS,
     Head,
     LogitRows,
     Logprobs,
@@ -24,8 +23,10 @@ from sglang_ext.srt.layers.logprobs.types import (
     Wanted,
 )
 
-# Where the logits are stored, a chunk has at most so many rows, and takes at most so many bytes.
-_STORED_ROWS, _STORED_BYTES = 512, 480 << 20
+# For a handful of rows, launches cost more than memory traffic: a matmul and one scan win. For a
+# short top k they win at twice as many, since the fused head reads the weight again for it.
+# Their logits take at most 320 MiB.
+_FEW_ROWS, _FEW_LOGITS = 256, 80 << 20
 # Float32 rows run as two bf16 terms, each of which must fill whole blocks of the matmuls.
 _SPLIT_WIDTH = 128
 
@@ -82,23 +83,16 @@ def fused_logprobs(
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
 
     plain = shard is None and bias is None and softcap is None and hidden.dtype == weight.dtype
-    fitting = _STORED_BYTES // (4 * size + 280 * top_k + size // 8)
-    step = min(_STORED_ROWS, fitting // 128 * 128)
-    stores = step and _stores(rows, step, weight.shape[1], top_k, candidates or 0)
-    if plain and stores and runs_kernels(hidden, weight, top_k):
+    few = min(_FEW_ROWS * (2 if 0 < top_k <= 128 else 1), _FEW_LOGITS // size)
+    if plain and 0 < rows <= few and runs_kernels(hidden, weight, top_k):
         from sglang_ext.srt.layers.logprobs.scan import scan_into
 
-        for span in (slice(start, start + step) for start in range(0, rows, step)):
-            heat = temperature[span] if isinstance(temperature, Tensor) else temperature
-            scan_into(
-                out if rows <= step else out.rows(span), _float32_matmul(hidden[span], weight),
-                targets[span], heat, logit_scale,
-                None if candidate_ids is None else candidate_ids[span],
-            )  # fmt: skip
+        logits = _float32_matmul(hidden, weight)
+        scan_into(out, logits, targets, temperature, logit_scale, candidate_ids)
         return out
 
     # Chunks follow the padded size, which all ranks share, so their collectives line up.
-    step, logit_rows = _backend(hidden, head, stored_size, top_k)
+    step, logit_rows = _backend(hidden, head, stored_size, top_k, candidates or 0)
     for start in range(0, rows, step):
         span = slice(start, start + step)
         chunk = hidden[span]
@@ -108,6 +102,7 @@ def fused_logprobs(
             lazy = ShardedLogits(lazy, shard, first, size)
         ids = None if candidate_ids is None else candidate_ids[span]
         score_rows(lazy, targets[span].long(), ids, out if rows <= step else out.rows(span))
+        del lazy  # it may hold the chunk's logits
     return out
 
 
@@ -161,16 +156,15 @@ def warm_up(weight: Tensor, **options: Any) -> None:
 
     `options` are the head's own, such as `softcap` and `vocab_size`.
     """
-    top_ks = 0, 1, min(SHORT_K + 1, options.get("vocab_size") or len(weight))
-    inputs = [weight[:1].repeat(rows, 1) for rows in (1, _STORED_ROWS + 1)]
+    size = options.get("vocab_size") or len(weight)
+    shapes = (0, 0), (1, 0), (SHORT_K + 1, 0), (1, 4096), (MAX_KERNEL_K, 4096)
+    inputs = [weight[:1].repeat(rows, 1) for rows in (1, 2 * _FEW_ROWS + 1)]
     if runs_kernels(wide := weight[:1].float(), weight):
         inputs.append(wide)
-    for hidden, top_k, extras in itertools.product(inputs, top_ks, (False, True)):
-        targets = hidden.new_zeros(len(hidden), dtype=torch.int64)
-        fused_logprobs(hidden, weight, targets, top_k, return_ranks=extras, **options)
-    for top_k, _ in SORTS:
-        if top_k <= (options.get("vocab_size") or len(weight)):
-            fused_logprobs(inputs[0], weight, targets[:1], top_k, **options)
+    for hidden, (top_k, many), extras in itertools.product(inputs, shapes, (False, True)):
+        targets, ids = (hidden.new_zeros(n, dtype=torch.int64) for n in (len(hidden), many))
+        asked: Any = {"candidate_ids": ids if many else None, "return_ranks": extras}
+        fused_logprobs(hidden, weight, targets, min(top_k, size), **asked, **options)
 
 
 def scans(logits: Tensor, top_k: int = 0) -> bool:
@@ -185,23 +179,15 @@ def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
     return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and scans(hidden, top_k)
 
 
-def _stores(rows: int, chunk: int, width: int, top_k: int, candidates: int) -> bool:
-    """Whether a plain matmul and a scan of its logits beat the fused head.
-
-    That pays for its launches, reads the weight again for the top k, and gathers for each id.
-    """
-    few = chunk if top_k else min(chunk, 256)
-    return rows <= few or top_k + candidates > max(128, (1 << 19) // width)
-
-
 def _backend(
-    hidden: Tensor, head: Head, stored_size: int, top_k: int
+    hidden: Tensor, head: Head, stored_size: int, top_k: int, candidates: int
 ) -> tuple[int, Callable[[Tensor, Tensor], LogitRows]]:
     """The rows per chunk, and what turns a chunk and its inverse temperatures into logits."""
     if runs_kernels(hidden, head.weight, top_k):
         from sglang_ext.srt.layers.logprobs import head as kernels
 
-        return kernels.chunk_rows(stored_size, top_k), kernels.prepare(head)
+        storing = kernels.storing_rows(stored_size, head.weight.shape[1], top_k, candidates)
+        return storing or kernels.chunk_rows(stored_size, top_k), kernels.prepare(head, storing > 0)
     return reference.block_rows(stored_size), lambda chunk, factor: reference.StoredLogits(
         reference.head_logits(chunk, head), factor
     )

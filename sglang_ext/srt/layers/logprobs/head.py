@@ -3,6 +3,9 @@
 A row's k best tokens lie in the k vocabulary groups with the highest maxima, whatever the data.
 So one sweep of the matmul keeps only softmax sums and a maximum per group; each row picks its k
 best groups; those (row, group) pairs are multiplied again; and the top k are taken from them.
+
+Multiplying again gathers a hidden row for each wanted id. Where very many are wanted, the sweep
+stores the logits of a few hundred rows at a time instead.
 """
 
 import functools
@@ -18,9 +21,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from sglang_ext.srt.layers.logprobs import head_kernels as kernels
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
 from sglang_ext.srt.layers.logprobs.types import SHORT_K, Head, Summary, Wanted
+from sglang_ext.srt.layers.softmax_kernels import LIVE
 
 _MAX_ROWS = 8192
-_SCRATCH_BYTES = 240 << 20
+_SCRATCH_BYTES, _STORING_BYTES = 240 << 20, 480 << 20
 _SPLITS = 256
 _GROUP = 64
 # Hidden rows that stay in L2 while the weight streams past them.
@@ -38,6 +42,23 @@ _FINISH = {"BLOCK": 128, "num_warps": 1}
 _RECOMPUTE = {"BLOCK_M": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 _SHORT_SORT = {"BLOCK": 256, "TILE": 16, "num_warps": 1}
 _LONG_SORT = {"BLOCK": 512, "TILE": 32, "num_warps": 4}
+_STORED_SORT = {"num_warps": 8}
+
+
+def storing_rows(vocab_size: int, width: int, top_k: int, candidates: int) -> int:
+    """The rows of a chunk whose logits are stored, or 0 where that does not pay."""
+    if top_k + candidates <= max(128, (1 << 18) // width):
+        return 0
+    words = vocab_size + 256 + _stored_scratch(vocab_size + 256, top_k) + 5 * _SPLITS + 4 * top_k
+    return min(_MAX_ROWS, _STORING_BYTES // (4 * words + 24 * candidates) // 128 * 128)
+
+
+def _stored_scratch(padded: int, top_k: int) -> int:
+    return _ceil_div(padded // _GROUP + top_k * (_GROUP + 1) + _sort_size(top_k), 16) * 16
+
+
+def _sort_size(top_k: int) -> int:
+    return 512 if top_k <= 256 else 2048
 
 
 def chunk_rows(vocab_size: int, top_k: int) -> int:
@@ -49,7 +70,7 @@ def chunk_rows(vocab_size: int, top_k: int) -> int:
     return min(_MAX_ROWS, 1 << fitting.bit_length() - 1)
 
 
-def prepare(head: Head) -> Callable[[Tensor, Tensor], "HeadLogits"]:
+def prepare(head: Head, stores: bool) -> Callable[[Tensor, Tensor], "HeadLogits"]:
     """What turns hidden rows and their inverse temperatures into `HeadLogits`."""
     bias = None if head.bias is None else _dense(head.bias)
     head = replace(head, weight=_dense(head.weight), bias=bias)
@@ -61,20 +82,26 @@ def prepare(head: Head) -> Callable[[Tensor, Tensor], "HeadLogits"]:
             # A bf16 value and its bf16 remainder hold 16 bits, and both run on tensor cores.
             rounded = hidden.bfloat16()
             hidden = torch.cat([rounded, (hidden - rounded).bfloat16()], 1)
-        return HeadLogits(_dense(hidden), head, factor)
+        return HeadLogits(_dense(hidden), head, factor, stores)
 
     return logits
 
 
-@dataclass(frozen=True)
+@dataclass
 class HeadLogits:
     """The logits of `hidden` [N, H] under `head`, computed when they are needed."""
 
     hidden: Tensor
     head: Head
     factor: Tensor
+    stores: bool
+    stored: Tensor | None = None  # once it is summarized
 
     def at(self, ids: Tensor) -> Tensor:
+        if self.stored is not None:
+            known = ids.clamp(0, len(self.head.weight) - 1)
+            found = self.stored.gather(1, known)
+            return found.masked_fill_((known != ids) | (found < LIVE.value), -torch.inf)
         rows, per_row = ids.shape
         out = self._empty(torch.float32, rows, per_row)
         kernels.logits_at[(_ceil_div(rows * per_row, _AT["BLOCK"]),)](
@@ -94,35 +121,45 @@ class HeadLogits:
         stride, picks = _ceil_div(groups, 16) * 16, min(k, groups)
 
         partials = self._empty(torch.float32, rows, 5, _SPLITS)
+        if self.stores:
+            self.stored = self._empty(torch.float32, rows, tiles * block_n)
+            stride = _stored_scratch(tiles * block_n, k)
         # The maxima are dead once the groups are picked, so the finalists take their place.
-        scratch = self._empty(torch.float32, rows, max(stride, picks * _GROUP)) if k else None
+        words = max(stride, picks * _GROUP)
+        scratch = self._empty(torch.float32, rows, words) if k or self.stores else None
         operands = (
             TensorDescriptor.from_tensor(matrix, [height, block_k]) if tiling["TMA"] else matrix
             for matrix, height in ((self.hidden, block_m), (weight, block_n))
         )
         kernels.sweep_vocabulary[(row_blocks * splits,)](
             *operands, *self._activation(), self.factor, target_logits,
-            partials, scratch, rows, len(weight), splits, stride,
-            EXTRAS=wanted.entropy or wanted.ranks,
+            partials, scratch, self.stored, rows, len(weight), splits, stride,
+            EXTRAS=wanted.entropy or wanted.ranks or self.stores,  # which has one variant
             **self._widths(), GROUP=_GROUP, SPLITS=_SPLITS,
             BAND=max(1, _BAND_BYTES // (2 * width * block_m)), **tiling,
         )  # fmt: skip
 
         floats, integers = self._empty(torch.float32, 3, rows), self._empty(torch.int32, 2, rows)
-        picked = counters = buckets = None
-        if k:
+        maxima = picked = counters = buckets = None
+        if k and not self.stores:
+            maxima = scratch
             picked = self._empty(torch.int32, rows, picks)
             counters = self._empty(torch.int32, groups, kernels.COUNTER_STRIDE.value).zero_()
             buckets = self._empty(torch.int32, groups, rows)
         kernels.finish_rows[(rows,)](
-            partials, self.factor, floats, integers, scratch, picked, counters, buckets,
+            partials, self.factor, floats, integers, maxima, picked, counters, buckets,
             rows, splits, groups, stride, picks, SPLITS=_SPLITS, **_FINISH,
         )  # fmt: skip
         peak, log_sum, entropy = floats.unbind()
         argmax, ahead = integers.unbind()
 
         top_logits, top_ids = self._empty(torch.float32, rows, k), self._empty(torch.int32, rows, k)
-        if k:
+        if k and self.stores:
+            kernels.top_of_stored[(rows,)](
+                self.stored, scratch, top_logits, top_ids, k, stride,
+                PADDED=tiles * block_n, GROUP=_GROUP, MANY=_sort_size(k), **_STORED_SORT,
+            )  # fmt: skip
+        elif k:
             helpers = _ceil_div(rows, _HELPER_ROWS)
             kernels.recompute_groups[(groups * helpers,)](
                 self.hidden, weight, *self._activation(), counters, buckets, scratch,

@@ -7,7 +7,12 @@ A hidden row is the sum of its TERMS parts, each WIDTH wide, so the weight's col
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK, select_largest, sort_largest
+from sglang_ext.srt.layers.logprobs.select_kernels import (
+    SORT_SLACK,
+    select_largest,
+    sort_largest,
+    top_of_row,
+)
 from sglang_ext.srt.layers.softmax_kernels import (
     MASKED,
     decay,
@@ -130,6 +135,18 @@ def _block(
     return tl.load(matrix + row[:, None] * WIDTH + column, column < WIDTH, 0.0)
 
 
+@triton.jit
+def _store_in_parts(starts: tl.tensor, tile: tl.tensor, inside: tl.tensor) -> None:
+    """A store passes through shared memory, of which the matmul leaves room for 64 columns."""
+    half: tl.constexpr = tile.shape[1] // 2
+    if half < 64:
+        tl.store(starts[:, None] + tl.arange(0, 2 * half)[None, :], tile, inside[:, None])
+    else:
+        left, right = tile.reshape(tile.shape[0], 2, half).permute(0, 2, 1).split()
+        _store_in_parts(starts, left, inside)
+        _store_in_parts(starts + half, right, inside)
+
+
 @triton.jit(do_not_specialize=["rows", "vocab", "splits", "maxima_stride"])
 def sweep_vocabulary(
     hidden: tl.tensor_descriptor | tl.tensor,
@@ -141,6 +158,7 @@ def sweep_vocabulary(
     target_logits: tl.tensor,
     partials: tl.tensor,
     maxima: tl.tensor | None,
+    stored: tl.tensor | None,
     rows: tl.tensor,
     vocab: tl.tensor,
     splits: tl.tensor,
@@ -161,7 +179,8 @@ def sweep_vocabulary(
     A program sweeps a block of rows over one split of the vocabulary, and leaves `partials`
     [N, 5, SPLITS] (see `merge_splits`) and the `maxima` of each GROUP columns. Programs that run
     together cover a BAND of row blocks, so both operands come from L2. EXTRAS adds the sums
-    for entropy and rank. With TMA, the operands are descriptors, and else pointers.
+    for entropy and rank. With TMA, the operands are descriptors, and else pointers. `stored`
+    [N, whole tiles] gets the logits as well.
     """
     band, within = tl.program_id(0) // (BAND * splits), tl.program_id(0) % (BAND * splits)
     band_height = tl.minimum(BAND, tl.cdiv(rows, BLOCK_M) - band * BAND)
@@ -203,6 +222,8 @@ def sweep_vocabulary(
             logits = _activate(logits, first + columns, vocab, bias, scale, softcap)
             if ragged:
                 logits = tl.where((columns < vocab - first)[None, :], logits, MASKED)
+            if stored is not None:
+                _store_in_parts(stored + (row * tiles + tile) * BLOCK_N, logits, inside)
 
             if maxima is not None:
                 group_peaks = tl.max(logits.reshape(BLOCK_M, BLOCK_N // GROUP, GROUP), 2)
@@ -221,8 +242,8 @@ def sweep_vocabulary(
                 ahead += tl.sum(tl.where(logits > bar[:, None], 1.0, 0.0), 1).to(tl.int32)
             if maxima is not None:
                 group = tile * (BLOCK_N // GROUP) + tl.arange(0, BLOCK_N // GROUP)
-                cells = maxima + row[:, None] * maxima_stride + group[None, :]
-                tl.store(cells, ordered(group_peaks), inside[:, None])
+                peaks = maxima + row[:, None] * maxima_stride + group[None, :]
+                tl.store(peaks, ordered(group_peaks), inside[:, None])
 
     cell = partials + row * (5 * SPLITS) + split
     tl.store(cell, peak, inside)
@@ -338,4 +359,24 @@ def sort_finalists(
         finalists + row * picks * GROUP, picked + row * picks, picks, k,
         survivors + row * 2 * (k + SORT_SLACK), top_logits + row * k, top_ids + row * k,
         0.0, 1.0, 0.0, GROUP, BLOCK, TILE,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["k"])
+def top_of_stored(
+    stored: tl.tensor,
+    scratch: tl.tensor,
+    top_logits: tl.tensor,
+    top_ids: tl.tensor,
+    k: tl.tensor,
+    scratch_stride: tl.tensor,
+    PADDED: tl.constexpr,
+    GROUP: tl.constexpr,
+    MANY: tl.constexpr,
+) -> None:
+    """A row's top k, best first, from `stored` [N, PADDED] and the maxima that begin `scratch`."""
+    row = tl.program_id(0)
+    top_of_row(
+        stored + row * PADDED, PADDED, scratch + row * scratch_stride, PADDED // GROUP, k,
+        top_logits + row * k, top_ids + row * k, 0.0, 1.0, 0.0, GROUP, MANY,
     )  # fmt: skip

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sglang_ext.srt.layers.logprobs import scan_kernels as kernels
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
-from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, SORTS, Logprobs
+from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Logprobs
 
 
 def scan_into(
@@ -33,7 +33,6 @@ def scan_into(
         (0, 0) if candidate_ids is None else (candidate_ids.shape[1], candidate_ids.stride(0))
     )
     splits, padded_splits, words = _layout(vocab, k)
-    wide = next(size for most, size in SORTS if k <= most)
     kernels.scan_rows[(rows * splits,)](
         logits, targets, temperatures, targets if candidate_ids is None else candidate_ids,
         out.logprobs, out.argmax, out.top_logprobs, out.top_ids,
@@ -42,7 +41,7 @@ def scan_into(
         out.argmax if out.ranks is None else out.ranks,
         *_scratch(logits, rows, words), factor, int(isinstance(temperature, Tensor)),
         k, *candidates, (out.entropy is not None) + 2 * (out.ranks is not None),
-        logits.stride(0), words, vocab, padded_splits, wide,
+        logits.stride(0), words, vocab, padded_splits,
     )  # fmt: skip
 
 
@@ -77,8 +76,7 @@ def _layout(vocab: int, k: int) -> tuple[int, int, int]:
     split, group = kernels.SPLIT.value, kernels.GROUP.value
     splits = -(-vocab // split)
     padded = max(16, 1 << (splits - 1).bit_length())
-    sort = max(2 * (k + SORT_SLACK.value), next(size for most, size in SORTS if k <= most))
-    words = 5 * padded + splits * split // group + k * (group + 1) + sort
+    words = 5 * padded + splits * split // group + k * (group + 1) + 2 * (k + SORT_SLACK.value)
     return splits, padded, -(-words // 32) * 32
 
 

@@ -8,12 +8,11 @@ import triton
 import triton.language as tl
 
 from sglang_ext.srt.layers.logprobs import types
-from sglang_ext.srt.layers.logprobs.select_kernels import select_largest, sort_largest, sort_many
+from sglang_ext.srt.layers.logprobs.select_kernels import top_of_row
 from sglang_ext.srt.layers.softmax_kernels import MASKED, decay, merge_splits, ordered
 
 SPLIT = tl.constexpr(4096)
 GROUP = tl.constexpr(64)
-_BLOCK, _WIDE_BLOCK = tl.constexpr(512), tl.constexpr(2048)
 _COLDEST, _HOTTEST = tl.constexpr(types.MIN_TEMPERATURE), tl.constexpr(types.MAX_TEMPERATURE)
 
 
@@ -58,42 +57,6 @@ def _reduce_split(
 
 
 @triton.jit
-def _top_k(
-    row: tl.tensor,
-    k: tl.tensor,
-    maxima: tl.tensor,
-    top_logprobs: tl.tensor,
-    top_ids: tl.tensor,
-    peak: tl.tensor,
-    factor: tl.tensor,
-    log_sum: tl.tensor,
-    VOCAB: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    """After the `maxima`, scratch memory holds the finalists, their groups, and the sort's own.
-
-    WIDE is 0, or the size of `sort_many`.
-    """
-    width = tl.cdiv(VOCAB, SPLIT) * (SPLIT // GROUP)
-    picks = tl.minimum(k, tl.cdiv(VOCAB, GROUP))
-    finalists = maxima + width
-    picked = (finalists + picks * GROUP).to(tl.pointer_type(tl.int32))
-    select_largest(maxima, width, None, 1, picks, picks, picked, _BLOCK)
-    columns = tl.arange(0, GROUP)[None, :]
-    for start in range(0, picks, 32):
-        pick = start + tl.arange(0, 32)[:, None]
-        ids = tl.load(picked + pick, pick < picks, 0) * GROUP + columns
-        logits = tl.load(row + ids, ids < VOCAB, -float("inf")).to(tl.float32)
-        tl.store(finalists + pick * GROUP + columns, ordered(logits), pick < picks)
-    tl.debug_barrier()
-    sorting = finalists, picked, picks, k, picked + picks, top_logprobs, top_ids
-    if WIDE:
-        sort_many(*sorting, peak, factor, log_sum, GROUP, _WIDE_BLOCK, WIDE)
-    else:
-        sort_largest(*sorting, peak, factor, log_sum, GROUP, _BLOCK, 32)
-
-
-@triton.jit
 def _score_row(
     row: tl.tensor,
     target: tl.tensor,
@@ -107,7 +70,6 @@ def _score_row(
     extras: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
-    WIDE: tl.constexpr,
 ) -> None:
     """Reduce one split of a row. The program that ends last also writes the row's results.
 
@@ -122,8 +84,10 @@ def _score_row(
         tl.store(out[0], (target_logit - peak) * factor - log_sum)
         tl.store(out[1], argmax)
         if k > 0:
-            maxima = scratch + 5 * SPLITS
-            _top_k(row, k, maxima, out[2], out[3], peak, factor, log_sum, VOCAB, WIDE)
+            top_of_row(
+                row, VOCAB, scratch + 5 * SPLITS, tl.cdiv(VOCAB, SPLIT) * (SPLIT // GROUP), k,
+                out[2], out[3], peak, factor, log_sum, GROUP, 0,
+            )  # fmt: skip
         for start in range(0, candidates, 128):
             entry = start + tl.arange(0, 128)
             logits = _logits_at(row, tl.load(candidate_ids + entry, entry < candidates, 0), VOCAB)
@@ -163,7 +127,6 @@ def scan_rows(
     scratch_stride: tl.tensor,
     VOCAB: tl.constexpr,
     SPLITS: tl.constexpr,
-    WIDE: tl.constexpr,
 ) -> None:
     """Score every row of `logits` into the tensors of a `Logprobs`."""
     row = (tl.program_id(0) // tl.cdiv(VOCAB, SPLIT)).to(tl.int64)
@@ -175,7 +138,7 @@ def scan_rows(
     _score_row(
         logits + row * logits_stride, tl.load(targets + row), factor, k,
         candidate_ids + row * candidate_stride, candidates, scratch + row * scratch_stride,
-        arrivals + row, out, extras, VOCAB, SPLITS, WIDE,
+        arrivals + row, out, extras, VOCAB, SPLITS,
     )  # fmt: skip
 
 
@@ -223,5 +186,5 @@ def scan_records(
         _score_row(
             logits + row * logits_stride, token, 1 / tl.load(temperatures + request), k,
             candidate_ids + request * candidates, candidates, scratch + slot * scratch_stride,
-            arrivals + slot, out, 3, VOCAB, SPLITS, 0,
+            arrivals + slot, out, 3, VOCAB, SPLITS,
         )  # fmt: skip

@@ -14,6 +14,7 @@ from sglang_ext.srt.layers.softmax_kernels import (
     MASKED,
     float_at,
     lower_half,
+    ordered,
     place_of,
     unmasked,
 )
@@ -232,6 +233,44 @@ def sort_many(
     value = unmasked(float_at((keys >> 32).to(tl.int32)))
     tl.store(top_values + entry, (value - peak) * factor - log_sum, entry < k)
     tl.store(top_ids + entry, ~keys & _LAST_ID, entry < k)
+
+
+@triton.jit
+def top_of_row(
+    row: tl.tensor,
+    vocab: tl.tensor,
+    maxima: tl.tensor,
+    width: tl.tensor,
+    k: tl.tensor,
+    top_values: tl.tensor,
+    top_ids: tl.tensor,
+    peak: tl.tensor,
+    factor: tl.tensor,
+    log_sum: tl.tensor,
+    GROUP: tl.constexpr,
+    MANY: tl.constexpr,
+) -> None:
+    """The top k of a stored `row`, read only in the k groups with the highest `maxima` [width].
+
+    After those, scratch memory holds the finalists, their groups, and the sort's own. MANY is the
+    size of `sort_many`, or 0.
+    """
+    picks = tl.minimum(k, tl.cdiv(vocab, GROUP))
+    finalists = maxima + width
+    picked = (finalists + picks * GROUP).to(tl.pointer_type(tl.int32))
+    select_largest(maxima, width, None, 1, picks, picks, picked, 2048 if MANY else 512)
+    columns = tl.arange(0, GROUP)[None, :]
+    for start in range(0, picks, 64 if MANY else 32):
+        pick = start + tl.arange(0, 64 if MANY else 32)[:, None]
+        ids = tl.load(picked + pick, pick < picks, 0) * GROUP + columns
+        logits = tl.load(row + ids, ids < vocab, -float("inf")).to(tl.float32)
+        tl.store(finalists + pick * GROUP + columns, ordered(logits), pick < picks)
+    tl.debug_barrier()
+    sorting = finalists, picked, picks, k, picked + picks, top_values, top_ids
+    if MANY:
+        sort_many(*sorting, peak, factor, log_sum, GROUP, 2048, MANY)
+    else:
+        sort_largest(*sorting, peak, factor, log_sum, GROUP, 512, 32)
 
 
 @triton.jit

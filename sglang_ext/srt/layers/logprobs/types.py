@@ -9,11 +9,8 @@ from torch import Tensor
 
 # Beyond these, 1 / temperature leaves float32, and the distribution has long stopped changing.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
-# The kernels sort up to the first k with one warp, and up to the second at all: their last step is
-# quadratic in k.
+# The kernels sort up to the first k with one warp, and up to the second at all.
 SHORT_K, MAX_KERNEL_K = 32, 1024
-# Up to each k, the size of the bitonic sort over stored logits. 0 is the quadratic one.
-SORTS = (128, 0), (256, 512), (MAX_KERNEL_K, 2048)
 
 
 @dataclass(frozen=True)
