@@ -107,8 +107,8 @@ def test_round_and_awkward_shapes(backend, rows, width, vocab, k):
 @pytest.mark.parametrize(("k", "candidates"), [(0, 4200), (9, 4200), (700, 3500)])
 def test_very_many_wanted_ids_come_from_stored_logits(monkeypatch, k, candidates):
     use_kernels(monkeypatch, True)
-    hidden, weight, targets = inputs(300 if GPU else 2, 64, 3000, levels=4)
-    assert head.storing_rows(3000, 64, k, candidates)
+    hidden, weight, targets = inputs(300 if GPU else 2, 128, 3000, levels=4)
+    assert head.storing_rows(3000, 128, k, candidates)
     bias, ids = weight[:, 0].float(), torch.arange(-1, candidates - 1, device=DEVICE)
     bias[5] = -math.inf
     out = fused_logprobs(hidden, weight, targets, k, 2.0, bias=bias, candidate_ids=ids, **EXTRAS)

@@ -4,6 +4,7 @@ import pytest
 from support.budgeted import budgeted
 from support.guided import guided
 from support.harness import generation, serve
+from support.packed import check_bulk
 from support.scored import check_reply
 
 LISTS = {"input_ids": [5, 6, 7], "new": 3, "logprob_start_len": 0, "top_logprobs_num": 2}
@@ -46,3 +47,11 @@ def test_what_is_missing_is_named(tiny, probe, cause, warning):
         assert reply["usage"]["output_tokens"] == 3 and "thinking_forced" not in reply
         assert "thinking.budget_tokens is not enforced" in server.log() and warning in server.log()
         server.flush()
+
+
+def test_items_come_again_where_a_pack_did_not_run_as_one(tiny):
+    with serve(tiny, "--skip-tokenizer-init", {"PROBE": "bypassed"}) as server:
+        check_bulk(server, tiny, packed=False)
+        [state] = server.http.get("/server_info").json()["internal_states"]
+        assert server.log().count("no longer packed") == 1
+    assert "because of this model's attention" in state["sglang_ext"]["short items"]

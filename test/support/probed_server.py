@@ -2,7 +2,8 @@
 
 PROBE=twins runs each kernel's PyTorch twin on the very tensors that the kernel gets, and
 PROBE=memory reports the allocator's peak around the fused head. Under PROBE=broken, each warm-up of
-a kernel fails. Under PROBE=absent, only the first process has the plugin.
+a kernel fails. Under PROBE=absent, only the first process has the plugin. Under
+PROBE=bypassed, a layer seems to attend without SGLang's backend.
 """
 
 import copy
@@ -15,7 +16,7 @@ from unittest import mock
 import torch
 
 from sglang_ext.srt import layers
-from sglang_ext.srt.layers import device, guidance
+from sglang_ext.srt.layers import attention, device, guidance
 from sglang_ext.srt.layers.logprobs import record_layout, records
 from sglang_ext.srt.layers.remasking import Unmasker
 from sglang_ext.srt.layers.thinking import BudgetTable
@@ -98,6 +99,12 @@ def broken(*_):
     raise RuntimeError("no kernel image is available")
 
 
+def add_a_layer(*_):
+    from sglang_ext.srt.managers.scheduler.runtime import Runtime
+
+    Runtime.current.packing.layers.append(Runtime.current.packing.layers[0])
+
+
 PROBES = {
     "twins": [
         (layers, "fused_logprobs", head),
@@ -109,6 +116,7 @@ PROBES = {
     "memory": [(layers, "fused_logprobs", peak_memory)],
     "broken": [(owner, "warm_up", broken) for owner in (records, guidance, BudgetTable)],
     "absent": [],
+    "bypassed": [(attention, "warm_up", add_a_layer)],
 }
 # SGLang's processes import this module anew, as their main module.
 for owner, name, probe in PROBES[os.environ["PROBE"]]:

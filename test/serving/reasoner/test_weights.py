@@ -1,21 +1,24 @@
 """An update of the weights in mid-call. SGLang renames the model then, so this file runs last."""
 
+import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from support.checkpoints import tiny_llama
 from support.harness import GPU
-from support.scored import check_arrays, random_ids, reference
+from support.scored import check_arrays, load, random_ids, reference
 
 pytestmark = pytest.mark.each_release
 
 
 @pytest.mark.skipif(GPU, reason="a GPU is done before the pause")
-def test_a_result_names_the_weights_that_scored_it(server, model, tmp_path):
-    """Items of several chunks are in flight, some of them half done."""
+@pytest.mark.parametrize(("count", "length"), [(24, 900), (200, 60)])
+def test_a_result_names_the_weights_that_scored_it(server, model, tmp_path, count, length):
+    """Packs are in flight, or items of several chunks, some of them half done."""
     versions = {"old": model, "new": tiny_llama(tmp_path, 1, max_position_embeddings=2048)}
-    items = [{"context": [5 + n], "continuation": random_ids(900, n)} for n in range(24)]
+    items = [{"context": [5 + n], "continuation": random_ids(length, n)} for n in range(count)]
 
     def update(version):
         body = {"model_path": versions[version], "weight_version": version, "flush_cache": False}
@@ -37,3 +40,16 @@ def test_a_result_names_the_weights_that_scored_it(server, model, tmp_path):
     for item, result in zip(items, results, strict=True):
         rows = reference(versions[result["weight_version"]], *item.values())
         check_arrays(result, rows, item["continuation"])
+
+
+def test_an_item_that_overflows_spoils_no_other_in_its_pack(server, model, tmp_path):
+    broken = copy.deepcopy(load(model))
+    broken.model.embed_tokens.weight.data[9] = torch.inf
+    broken.save_pretrained(tmp_path)
+    items = [{"context": [5], "continuation": [n, 6]} for n in range(3, 67)]
+    server.post("/update_weights_from_disk", model_path=str(tmp_path))
+    results = server.post("/v1/logprobs", items=items)["results"]
+    server.post("/update_weights_from_disk", model_path=model)
+    assert results.pop(6)["logprobs"][1] is None
+    for item, result in zip(items[:6] + items[7:], results, strict=True):
+        check_arrays(result, reference(model, *item.values()), item["continuation"])

@@ -83,7 +83,7 @@ def fused_logprobs(
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
 
     plain = shard is None and bias is None and softcap is None and hidden.dtype == weight.dtype
-    few = min(_FEW_ROWS * (2 if 0 < top_k <= 128 else 1), _FEW_LOGITS // size)
+    few = min(_FEW_ROWS * (2 if 0 < top_k <= 128 else 1), _FEW_LOGITS // len(weight))
     if plain and 0 < rows <= few and runs_kernels(hidden, weight, top_k):
         from sglang_ext.srt.layers.logprobs.scan import scan_into
 

@@ -42,12 +42,12 @@ _FINISH = {"BLOCK": 128, "num_warps": 1}
 _RECOMPUTE = {"BLOCK_M": 128, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}
 _SHORT_SORT = {"BLOCK": 256, "TILE": 16, "num_warps": 1}
 _LONG_SORT = {"BLOCK": 512, "TILE": 32, "num_warps": 4}
-_STORED_SORT = {"num_warps": 8}
+_STORED_SORT = {"num_warps": 16}
 
 
 def storing_rows(vocab_size: int, width: int, top_k: int, candidates: int) -> int:
     """The rows of a chunk whose logits are stored, or 0 where that does not pay."""
-    if top_k + candidates <= max(128, (1 << 18) // width):
+    if top_k + candidates <= max(160, 384 * 1024 // width):
         return 0
     words = vocab_size + 256 + _stored_scratch(vocab_size + 256, top_k) + 5 * _SPLITS + 4 * top_k
     return min(_MAX_ROWS, _STORING_BYTES // (4 * words + 24 * candidates) // 128 * 128)

@@ -88,8 +88,8 @@ def _score_row(
                 row, VOCAB, scratch + 5 * SPLITS, tl.cdiv(VOCAB, SPLIT) * (SPLIT // GROUP), k,
                 out[2], out[3], peak, factor, log_sum, GROUP, 0,
             )  # fmt: skip
-        for start in range(0, candidates, 128):
-            entry = start + tl.arange(0, 128)
+        for start in range(0, candidates, 1024):
+            entry = start + tl.arange(0, 1024)
             logits = _logits_at(row, tl.load(candidate_ids + entry, entry < candidates, 0), VOCAB)
             tl.store(out[4] + entry, (logits - peak) * factor - log_sum, entry < candidates)
         tl.store(out[5], entropy, extras & 1 != 0)

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from fastapi import Depends, HTTPException, Request, Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from sglang_ext.calls import MAX_BODY_BYTES, TooLarge
@@ -85,6 +86,8 @@ async def _read(request: Request) -> bytearray:
             body += chunk
     except TimeoutError:
         raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the body stopped coming") from None
+    except ClientDisconnect:
+        raise HTTPException(HTTPStatus.BAD_REQUEST, "the client disconnected") from None
     return body
 
 
