@@ -22,7 +22,7 @@ Rows = list[list[str]]
 
 def cases(name: str, **fixed: object) -> list[Case]:
     found = [run for run in results.load(name) if fixed.items() <= run["case"].items()]
-    return sorted(found, key=lambda run: list(run["case"].values()))
+    return sorted(found, key=lambda run: [(type(x) is str, x) for x in run["case"].values()])
 
 
 def milliseconds(runs: Sequence[float]) -> str:
@@ -46,12 +46,27 @@ def turned(rows: Rows) -> Rows:
 
 
 def head(width: int) -> Rows:
-    found = cases("head", width=width)
+    found = [run for run in cases("head", width=width) if "candidates" not in run["case"]]
     rows = ratios(found, "{rows:,} rows, k={k}")
     for name in "ours", "SGLang", "vLLM":
         cells = (f"{run['facts']['scratch_mib'][name]:,}" for run in found)
         rows.append([f"scratch MiB, {name}", *cells])
     return [*rows, ["our largest error", *(f"{run['facts']['error']:.1e}" for run in found)]]
+
+
+def wide_head() -> Rows:
+    found = [run for run in cases("head") if "candidates" in run["case"]]
+    rows = ratios(found, "{rows:,} rows, k={k:,}, {candidates:,} candidates")
+    return turned([*rows, ["scratch MiB", *(str(run["facts"]["scratch_mib"]) for run in found)]])
+
+
+def short_items(cache: bool) -> Rows:
+    return turned(ratios(cases("short_items", cache=cache), "{work}, k={k}"))
+
+
+def evaluation(random_weights: bool) -> Rows:
+    found = [run for run in cases("evaluation") if ("shape" in run["case"]) == random_weights]
+    return turned(ratios(found, "{task}", "Task"))
 
 
 def decoding(drafts: int) -> Rows:
@@ -108,7 +123,12 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "speculative decoding": partial(decoding, 3),
     "remasking step": lambda: turned(ratios(cases("remasking_step"), "{logits}: {filters}")),
     "remasking": lambda: ratios(cases("remasking"), "{shape}, {requests} requests"),
-    "evaluation": lambda: turned(ratios(cases("evaluation"), "{task}", "Task")),
+    "evaluation": partial(evaluation, False),
+    "evaluation, GPU": partial(evaluation, True),
+    "short items": partial(short_items, False),
+    "short items, cached": partial(short_items, True),
+    "short rows": lambda: ratios(cases("short_rows"), "k={k}"),
+    "wide head": wide_head,
     "waits": waits,
     "memory": memory,
 }

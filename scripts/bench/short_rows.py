@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import tempfile
@@ -42,6 +43,7 @@ def measure(
     found: results.Results, shape: str, url: str, folder: Path, ids: np.ndarray, rounds: int
 ) -> None:
     documents = [{"continuation": row} for row in ids.reshape(-1, LONG)]
+    gc.freeze()  # the command's own process holds neither torch nor transformers
     for k in 0, 20:
         variants = {
             "long rows": timed(partial(command, url, folder / f"{LONG}.jsonl", k)),

@@ -19,6 +19,8 @@ from sglang_ext.cli.staging import remove_set_aside, set_aside
 from sglang_ext.client import Score
 
 _FORMAT, _RECORD = b"sglang_ext.format", b"sglang_ext.run"
+# Logprobs seldom repeat. A dictionary of them triples the time, and makes the file larger.
+_PLAIN = {"use_dictionary": False}
 _SCALARS = {"sum_logprob": pa.float64(), "is_greedy": pa.bool_(), "weight_version": pa.string()}
 
 
@@ -73,7 +75,7 @@ class Writer:
         self.last_columns.update(added)
         table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
         try:
-            pq.write_table(table.replace_schema_metadata(self.metadata), self.unfinished)
+            pq.write_table(table.replace_schema_metadata(self.metadata), self.unfinished, **_PLAIN)
         except pa.ArrowException:
             self.columns.check()
             raise
@@ -85,7 +87,7 @@ class Writer:
             schema = pa.unify_schemas([schema, pq.read_schema(part)], promote_options="permissive")
         columns = sorted(schema, key=lambda column: column.name in self.last_columns)
         schema = pa.schema(columns, self.metadata)
-        with pq.ParquetWriter(self.unfinished, schema) as writer:
+        with pq.ParquetWriter(self.unfinished, schema, **_PLAIN) as writer:
             for part in self.parts:
                 with pq.ParquetFile(part) as file:
                     for group in map(file.read_row_group, range(file.num_row_groups)):
