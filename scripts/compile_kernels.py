@@ -21,8 +21,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sglang_ext.srt.layers import accepted_rows, attention, device, guidance, remasking
-from sglang_ext.srt.layers.logprobs import fused, head, records
+from sglang_ext.srt.layers import (
+    accepted_rows,
+    attention,
+    device,
+    fused_divergence,
+    guidance,
+    remasking,
+)
+from sglang_ext.srt.layers.logprobs import fused, operands, records
 from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
 
 # Compute capability, and KiB of shared memory for a block, from the CUDA programming guide.
@@ -87,6 +94,17 @@ def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -
     remasking.warm_up(VOCAB, BLOCK, 7, "cpu", torch.float32)
 
 
+def train(weight: torch.Tensor, options: dict[str, Any], rows: int, vocab: int) -> None:
+    """A trainer has no warm-up: its first step compiles what its later ones need."""
+    hidden, teacher = weight[:rows].clone().requires_grad_(), weight.new_empty(vocab, 4 * WIDTH)
+    options = {name: x[:vocab] if name == "bias" else x for name, x in options.items()}
+    targets, weight = torch.zeros(rows, dtype=torch.int64), weight[:vocab]
+    fused.fused_logprobs(hidden, weight, targets, **options).logprobs.sum().backward()
+    options |= {f"teacher_{name}": value for name, value in options.items()}
+    found = fused_divergence(hidden, weight, teacher[:rows], teacher, **options)
+    found.forward_kl.sum().backward()
+
+
 def score(weight: torch.Tensor, options: dict[str, Any]) -> None:
     shapes = (
         (1, 1),
@@ -148,11 +166,11 @@ def take_gpu_paths(card: AbsentCard) -> None:
         shared_memory_per_block_optin=card.shared_bytes,
     )
     with patch("torch.cuda.get_device_properties", return_value=sizes):
-        tiling = head._tiling(torch.device("cuda"))
+        tiling = operands.tiling(torch.device("cuda"))
     triton.runtime.driver.set_active(card)
     for module, name, value in (
         (device, "KERNEL_DEVICES", {"cpu"}),
-        (head, "_tiling", lambda _: tiling),
+        (operands, "tiling", lambda _: tiling),
         (fused, "_float32_matmul", lambda rows, weight: torch.empty(len(rows), len(weight))),
     ):
         patch.object(module, name, value).start()
@@ -170,6 +188,7 @@ def main() -> None:
     table = BudgetTable(64, "cpu")
 
     warm_up(weight, options, table)
+    train(weight, options, 16, 512)
     print(f"{args.card}, Triton {triton.__version__}")
     print("\n| Kernel | Variants | Most registers | Most stack, bytes | Most shared memory, KiB |")
     print("|---" * 5 + "|")
@@ -179,6 +198,7 @@ def main() -> None:
 
     card.loaded.clear()
     score(weight, options)
+    train(weight, options, 1, 777)
     pack(weight)
     for requests, k in (1, 1), (3, 0), (16, 16), (33, 200):
         decode(table, requests, k)

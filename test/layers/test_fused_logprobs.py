@@ -1,28 +1,20 @@
 """The fused head against float64: the PyTorch path, and the kernels (interpreted without a GPU)."""
 
 import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.devices import use_kernels
+from support.heads import DEVICE, GPU, gpu_only, inputs, on_ranks, reference, sweep_as_before_hopper
 
-from sglang_ext.srt.layers import VocabShard, fused_logprobs
-from sglang_ext.srt.layers.logprobs import fused, head
+from sglang_ext.srt.layers import fused_logprobs
+from sglang_ext.srt.layers.logprobs import fused, head, operands
 from sglang_ext.srt.layers.logprobs import reference as twin
 
-GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
 EXTRAS = {"return_entropy": True, "return_ranks": True}
-gpu_only = pytest.mark.skipif(not GPU, reason="needs a GPU")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows
-
-
-def sweep_as_before_hopper(monkeypatch):
-    monkeypatch.setattr(head, "_tiling", lambda _: (108 if GPU else 4, head._PLAIN_SWEEP))
 
 
 # The interpreter takes seconds for the sort of each row, so there it has one test of its own.
@@ -36,31 +28,6 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(head, "storing_rows", lambda *_: rows)
     if request.param == "plain sweep":
         sweep_as_before_hopper(monkeypatch)
-
-
-def inputs(rows, width, vocab, seed=0, levels=None, dtype=torch.float16):
-    """With `levels`, values lie on a grid: every sum is exact, and logits tie."""
-    generator = torch.Generator(DEVICE).manual_seed(seed)
-
-    def draw(count):
-        if levels is None:
-            return torch.randn(count, width, generator=generator, device=DEVICE) * 2 / width**0.25
-        grid = torch.randint(
-            -levels, levels + 1, (count, width), generator=generator, device=DEVICE
-        )
-        return grid / levels
-
-    targets = torch.randint(vocab, (rows,), generator=generator, device=DEVICE)
-    return draw(rows).to(dtype), draw(vocab).to(dtype), targets
-
-
-def reference(hidden, weight, temperature=1.0, bias=None, logit_scale=1.0, softcap=None):
-    logits = hidden.double() @ weight.double().T
-    logits = (logits if bias is None else logits + bias) * logit_scale
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
-    heat = torch.as_tensor(temperature, device=DEVICE, dtype=torch.float64).view(-1, 1)
-    return (logits / heat).log_softmax(1)
 
 
 def close(actual, expected):
@@ -201,33 +168,20 @@ def test_chunks_of_rows(backend, monkeypatch):
 
 @pytest.mark.parametrize("vocab", [900, 603, 310])
 def test_shards_agree_with_the_whole(backend, vocab):
-    """Three ranks of 300 ids, as threads that take turns. The last may hold little or nothing."""
+    """Three ranks of 300 ids. The last may hold little or nothing."""
     hidden, weight, targets = inputs(4, 64, 900, levels=1)
     targets %= vocab
-    turn, barrier, parts = threading.Lock(), threading.Barrier(3, timeout=120), [None] * 3
 
-    def run(rank):
-        def all_gather(tensor):
-            assert tensor.numel() < 4 * 20
-            parts[rank] = tensor
-            turn.release()
-            barrier.wait()
-            whole = torch.stack(parts)
-            barrier.wait()
-            turn.acquire()
-            return whole
-
-        with turn:
-            return fused_logprobs(
-                hidden, weight.chunk(3)[rank], targets, 6, 0.7, candidate_ids=targets,
-                vocab_size=vocab, shard=VocabShard(rank, all_gather), **EXTRAS,
-            )  # fmt: skip
+    def run(shard):
+        return fused_logprobs(
+            hidden, weight.chunk(3)[shard.rank], targets, 6, 0.7, candidate_ids=targets,
+            vocab_size=vocab, shard=shard, **EXTRAS,
+        )  # fmt: skip
 
     expected = reference(hidden, weight[:vocab], 0.7)
-    with ThreadPoolExecutor(3) as pool:
-        for out in pool.map(run, range(3)):
-            check(out, expected, targets, exact=True)
-            close(out.candidate_logprobs, expected[:, targets])
+    for out in on_ranks(3, run, most_values=4 * 20):
+        check(out, expected, targets, exact=True)
+        close(out.candidate_logprobs, expected[:, targets])
 
 
 @pytest.mark.parametrize(
@@ -249,16 +203,6 @@ def test_shards_agree_with_the_whole(backend, vocab):
 def test_bad_arguments_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         fused_logprobs(*inputs(2, 8, 30), **bad)
-
-
-def test_a_wanted_gradient_is_refused():
-    hidden, weight, targets = inputs(2, 8, 30)
-    weight.requires_grad_()
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        fused_logprobs(hidden, weight, targets)
-    with torch.no_grad():
-        out = fused_logprobs(hidden, weight, targets)
-        check(out, reference(hidden, weight), targets, exact=False)
 
 
 @gpu_only
@@ -304,7 +248,7 @@ def test_a_warm_head_neither_compiles_nor_syncs(monkeypatch):
 
 def test_float32_rows_are_not_rounded_to_the_weights_type(backend, monkeypatch):
     if not GPU:  # Triton's interpreter cannot multiply bf16, so it gets the same values in float32
-        monkeypatch.setattr(head, "_dense", lambda tensor: tensor.float().contiguous())
+        monkeypatch.setattr(operands, "dense", lambda tensor: tensor.float().contiguous())
     hidden, weight, targets = inputs(5, 256, 700, dtype=torch.float32)
     weight, expected = weight.bfloat16(), reference(hidden, weight.bfloat16())
     check(fused_logprobs(hidden, weight, targets, 5, **EXTRAS), expected, targets, exact=False)

@@ -7,7 +7,8 @@ import triton.language as tl
 MASKED = tl.constexpr(-3.0e38)
 LIVE = tl.constexpr(-2.9e38)
 HUGE = tl.constexpr(1.0e37)
-_LOG2_E = tl.constexpr(1.4426950408889634)
+FLOOR = tl.constexpr(-1.0e30)  # the same for a logprob, which leaves room to add them
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
@@ -24,7 +25,7 @@ def unmasked(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def decay(gap: tl.tensor, factor: tl.tensor) -> tl.tensor:
     """exp(gap * factor)."""
-    return tl.exp2(gap * (factor * _LOG2_E))
+    return tl.exp2(gap * (factor * LOG2_E))
 
 
 @triton.jit

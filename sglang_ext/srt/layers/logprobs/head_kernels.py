@@ -1,7 +1,6 @@
 """Triton kernels of the fused head. `head.py` says how they fit together.
 
 All three matmuls add up H in the same order on the same tensor cores, so they agree on a logit.
-A hidden row is the sum of its TERMS parts, each WIDTH wide, so the weight's columns wrap around.
 """
 
 import triton
@@ -12,6 +11,13 @@ from sglang_ext.srt.layers.logprobs.select_kernels import (
     select_largest,
     sort_largest,
     top_of_row,
+)
+from sglang_ext.srt.layers.logprobs.tile_kernels import (
+    activate,
+    first_zero,
+    place_in_band,
+    store_in_parts,
+    tile_dots,
 )
 from sglang_ext.srt.layers.softmax_kernels import (
     MASKED,
@@ -24,24 +30,6 @@ from sglang_ext.srt.layers.softmax_kernels import (
 
 # Counters of neighbouring groups get a cache line each: real text makes the first few very hot.
 COUNTER_STRIDE = tl.constexpr(32)
-
-
-@triton.jit
-def _activate(
-    dots: tl.tensor,
-    ids: tl.tensor,
-    vocab: tl.tensor,
-    bias: tl.tensor | None,
-    scale: tl.tensor,
-    softcap: tl.tensor | None,
-) -> tl.tensor:
-    """Bias and softcap. Without a softcap the scale is left to the row's factor."""
-    if bias is not None:
-        offsets = tl.load(bias + ids, (ids >= 0) & (ids < vocab), 0.0).to(tl.float32)
-        dots += tl.maximum(offsets, MASKED)
-    if softcap is not None:
-        dots = softcap - 2 * softcap / (tl.exp(dots * (2 * scale / softcap)) + 1)
-    return dots
 
 
 @triton.jit
@@ -99,52 +87,8 @@ def logits_at(
         hidden + row * (TERMS * WIDTH), inside, weight + token * WIDTH, known, WIDTH, TERMS, BLOCK_K
     )
     diagonal = tl.sum(tl.where(lanes[:, None] == lanes[None, :], dots, 0.0), 1)
-    logits = _activate(diagonal, token, vocab, bias, scale, softcap)
+    logits = activate(diagonal, token, vocab, bias, scale, softcap)
     tl.store(out + pair, unmasked(tl.where(known, logits, MASKED)), inside)
-
-
-@triton.jit
-def _first_zero(gaps: tl.tensor) -> tl.tensor:
-    """The first column at which each row of non-positive `gaps` is 0: one instruction per value.
-
-    As unsigned bits, every other gap is above 2**31, so the least `bits + column` is the answer.
-    Tensor cores deal columns out in pairs, to four threads in turn; split that way, a thread's
-    column numbers are constants and take no registers.
-    """
-    eights: tl.constexpr = gaps.shape[1] // 8
-    bits = gaps.to(tl.uint32, bitcast=True).reshape(gaps.shape[0], eights, 4, 2)
-    within = 8 * tl.arange(0, eights)[None, :, None, None] + tl.arange(0, 2)[None, None, None, :]
-    thread = 2 * tl.arange(0, 4)[None, :]
-    keys = tl.min(tl.min(bits + within.to(tl.uint32), 1), 2) + thread.to(tl.uint32)
-    return (tl.min(keys, 1) % gaps.shape[1]).to(tl.int32)
-
-
-@triton.jit
-def _block(
-    matrix: tl.tensor,
-    height: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """A block by plain loads. The last row stands in for those below it, which nothing keeps."""
-    row = tl.minimum(top + tl.arange(0, ROWS), height - 1).to(tl.int64)
-    column = left + tl.arange(0, COLUMNS)[None, :]
-    return tl.load(matrix + row[:, None] * WIDTH + column, column < WIDTH, 0.0)
-
-
-@triton.jit
-def _store_in_parts(starts: tl.tensor, tile: tl.tensor, inside: tl.tensor) -> None:
-    """A store passes through shared memory, of which the matmul leaves room for 64 columns."""
-    half: tl.constexpr = tile.shape[1] // 2
-    if half < 64:
-        tl.store(starts[:, None] + tl.arange(0, 2 * half)[None, :], tile, inside[:, None])
-    else:
-        left, right = tile.reshape(tile.shape[0], 2, half).permute(0, 2, 1).split()
-        _store_in_parts(starts, left, inside)
-        _store_in_parts(starts + half, right, inside)
 
 
 @triton.jit(do_not_specialize=["rows", "vocab", "splits", "maxima_stride"])
@@ -177,15 +121,10 @@ def sweep_vocabulary(
     """The head's matmul, with each tile reduced in registers instead of stored.
 
     A program sweeps a block of rows over one split of the vocabulary, and leaves `partials`
-    [N, 5, SPLITS] (see `merge_splits`) and the `maxima` of each GROUP columns. Programs that run
-    together cover a BAND of row blocks, so both operands come from L2. EXTRAS adds the sums
-    for entropy and rank. With TMA, the operands are descriptors, and else pointers. `stored`
-    [N, whole tiles] gets the logits as well.
+    [N, 5, SPLITS] (see `merge_splits`) and the `maxima` of each GROUP columns. EXTRAS adds the sums
+    for entropy and rank. `stored` [N, whole tiles] gets the logits as well.
     """
-    band, within = tl.program_id(0) // (BAND * splits), tl.program_id(0) % (BAND * splits)
-    band_height = tl.minimum(BAND, tl.cdiv(rows, BLOCK_M) - band * BAND)
-    first_row = (band * BAND + within % band_height) * BLOCK_M
-    split = within // band_height
+    first_row, split = place_in_band(tl.program_id(0), rows, splits, BAND, BLOCK_M)
     tiles = tl.cdiv(vocab, BLOCK_N)
 
     row = first_row + tl.arange(0, BLOCK_M)
@@ -207,23 +146,15 @@ def sweep_vocabulary(
     for ragged in tl.static_range(2):
         for tile in tl.range(whole if ragged else start, stop if ragged else whole, flatten=True):
             first = tile * BLOCK_N
-            logits = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            for step in range(tl.cdiv(TERMS * WIDTH, BLOCK_K)):
-                wrapped = step if TERMS == 1 else step % (WIDTH // BLOCK_K)
-                if TMA:
-                    a = hidden.load([first_row, step * BLOCK_K])
-                    b = weight.load([first, wrapped * BLOCK_K])
-                else:
-                    a = _block(
-                        hidden, rows, first_row, step * BLOCK_K, TERMS * WIDTH, BLOCK_M, BLOCK_K
-                    )
-                    b = _block(weight, vocab, first, wrapped * BLOCK_K, WIDTH, BLOCK_N, BLOCK_K)
-                logits = tl.dot(a, b.T, logits)
-            logits = _activate(logits, first + columns, vocab, bias, scale, softcap)
+            logits = tile_dots(
+                hidden, weight, rows, vocab, first_row, first,
+                WIDTH, TERMS, TMA, BLOCK_M, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
+            logits = activate(logits, first + columns, vocab, bias, scale, softcap)
             if ragged:
                 logits = tl.where((columns < vocab - first)[None, :], logits, MASKED)
             if stored is not None:
-                _store_in_parts(stored + (row * tiles + tile) * BLOCK_N, logits, inside)
+                store_in_parts(stored + (row * tiles + tile) * BLOCK_N, logits, inside)
 
             if maxima is not None:
                 group_peaks = tl.max(logits.reshape(BLOCK_M, BLOCK_N // GROUP, GROUP), 2)
@@ -236,7 +167,7 @@ def sweep_vocabulary(
             if EXTRAS:
                 moment = rebased + tl.sum(weights * gaps, 1)
             total += tl.sum(weights, 1)
-            argmax = tl.where(new_peak > peak, first + _first_zero(gaps), argmax)
+            argmax = tl.where(new_peak > peak, first + first_zero(gaps), argmax)
             peak = new_peak
             if EXTRAS:
                 ahead += tl.sum(tl.where(logits > bar[:, None], 1.0, 0.0), 1).to(tl.int32)
@@ -335,7 +266,7 @@ def recompute_groups(
         pair = tl.load(buckets + group * rows + slot, used, 0)
         left, right = hidden + pair // picks * (TERMS * WIDTH), weight + token.to(tl.int64) * WIDTH
         dots = _gathered_dots(left, used, right, known, WIDTH, TERMS, BLOCK_K)
-        logits = _activate(dots, token, vocab, bias, scale, softcap)
+        logits = activate(dots, token, vocab, bias, scale, softcap)
         logits = ordered(tl.where(known[None, :], logits, MASKED))
         tl.store(finalists + pair[:, None] * GROUP + columns[None, :], logits, used[:, None])
 

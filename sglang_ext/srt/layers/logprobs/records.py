@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import fused, record_layout, reference
+from sglang_ext.srt.layers.logprobs import chunks, record_layout, reference
 from sglang_ext.srt.layers.logprobs.types import Logprobs, Wanted
 
 
@@ -35,7 +35,7 @@ def step_records(
     width = 1 if accepted is None else accepted.rows.shape[1]
     words = record_layout.words(top_k, candidates)
     records = logits.new_empty(requests, width, words, dtype=torch.int32)
-    if fused.scans(logits, top_k):
+    if chunks.scans(logits, top_k):
         from sglang_ext.srt.layers.logprobs.scan import scan_step
 
         scan_step(records, logits, tokens, *settings, *accepted or (None, None))
@@ -64,7 +64,7 @@ def exact_records(logprobs: Tensor, tokens: Tensor, settings: Settings) -> Tenso
 def warm_up(vocab_size: int, device: torch.device | str, speculative: bool) -> None:
     """Compile the kernels of `step_records`. Samplers differ in the type of their tokens."""
     logits = torch.zeros(1, vocab_size, device=device)
-    if not fused.scans(logits):
+    if not chunks.scans(logits):
         return
     settings = Settings(logits.new_ones(1), 0, logits.new_zeros(1, 0, dtype=torch.int64))
     for dtype in torch.int32, torch.int64:
@@ -74,7 +74,7 @@ def warm_up(vocab_size: int, device: torch.device | str, speculative: bool) -> N
             step_records(logits, tokens, settings, Accepted(tokens[None], tokens + 1))
     # The scan also reads the chunks of a head that cannot be fused.
     out = Logprobs.empty(1, Wanted(), None, logits.device)
-    fused.score_logits(logits, tokens, tokens, logits.new_ones(1), None, out)
+    chunks.score_logits(logits, tokens, tokens, logits.new_ones(1), None, out)
 
 
 def _packed(
@@ -89,7 +89,7 @@ def _packed(
     wanted = Wanted(top_k, entropy=True, ranks=True)
     out = Logprobs.empty(len(tokens), wanted, candidate_ids.shape[1], tokens.device)
     for span, block in reference.blocks(logits, rows, temperatures):
-        fused.score_rows(block, tokens[span].long(), candidate_ids[span], out.rows(span))
+        chunks.score_rows(block, tokens[span].long(), candidate_ids[span], out.rows(span))
     parts = (
         tokens, out.logprobs, out.argmax, out.entropy, out.ranks,
         out.top_logprobs, out.top_ids, out.candidate_logprobs,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs.types import Head, Summary, Wanted
+from sglang_ext.srt.layers.logprobs.types import FLOOR, Head, Summary, Wanted
 
 _BLOCK_ELEMENTS = 1 << 23
 # With no matmul to feed, a CPU is fastest on this share of a block, which stays in its cache.
@@ -26,7 +26,8 @@ def head_logits(hidden: Tensor, head: Head) -> Tensor:
     logits = hidden.new_empty(len(hidden), vocab_size)
     step = block_rows(width)
     for start in range(0, vocab_size, step):
-        logits[:, start : start + step] = hidden @ head.weight[start : start + step].float().T
+        span = slice(start, start + step)
+        torch.mm(hidden, head.weight[span].float().T, out=logits[:, span])  # `out` escapes autocast
     if head.bias is not None:
         logits += head.bias
     if head.scale != 1:
@@ -34,6 +35,31 @@ def head_logits(hidden: Tensor, head: Head) -> Tensor:
     if head.softcap is not None:
         logits.div_(head.softcap).tanh_().mul_(head.softcap)
     return logits
+
+
+def through_softcap(gradients: Tensor, logits: Tensor, head: Head) -> Tensor:
+    """From the gradients of `logits` to those of the dots, for a head from `Head.with_factor`."""
+    if head.softcap is None:
+        return gradients
+    return gradients * (head.scale * (1 - (logits / head.softcap).square()))
+
+
+def logprobs_from(logits: Tensor, peak: Tensor, factor: Tensor, log_sum: Tensor) -> Tensor:
+    """Finite, so that a probability of 0 times its logarithm is 0."""
+    return (logits - peak[:, None]).mul_(factor[:, None]).sub_(log_sum[:, None]).clamp_(min=FLOOR)
+
+
+def smooth_term(logprobs: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+    """p * (alpha + beta * log p): what reaches a logit through its row's softmax."""
+    probs = logprobs.exp()
+    return (probs * logprobs).mul_(beta[:, None]).addcmul_(probs, alpha[:, None])
+
+
+def dense_gradients(hidden: Tensor, head: Head, terms: Tensor, out: Tensor) -> None:
+    peak, factor, log_sum, alpha, beta = terms
+    logits = head_logits(hidden, head)
+    gradients = smooth_term(logprobs_from(logits, peak, factor, log_sum), alpha, beta)
+    out[:, : len(head.weight)] = through_softcap(gradients, logits, head)
 
 
 def stable_top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -77,7 +103,7 @@ class StoredLogits:
         log_sum = total.log()
         entropy = ahead = None
         if wanted.entropy:
-            entropy = log_sum - shifted.clamp_(min=-1e30).mul_(weights).sum(1) / total
+            entropy = log_sum - shifted.clamp_(min=FLOOR).mul_(weights).sum(1) / total
         if wanted.ranks:
             ahead = torch.gt(logits, target_logits, out=weights).sum(1).long()
         if self.normalized:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 # Beyond these, 1 / temperature leaves float32, and the distribution has long stopped changing.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
+# Stands for the logprob of a token that cannot occur, where 0 * inf would poison a sum.
+FLOOR = -1e30
 # The kernels sort up to the first k with one warp, and up to the second at all.
 SHORT_K, MAX_KERNEL_K = 32, 1024
 
@@ -22,6 +24,17 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
 
+    def columns(self, span: slice) -> "Head":
+        """The head of a part of the vocabulary."""
+        bias = None if self.bias is None else self.bias[span]
+        return Head(self.weight[span], bias, self.scale, self.softcap)
+
+    def with_factor(self, inverse: Tensor) -> tuple["Head", Tensor]:
+        """Without a softcap, the scale moves into the rows' `inverse` temperatures."""
+        if self.softcap is not None or self.scale == 1:
+            return self, inverse
+        return Head(self.weight, self.bias), inverse * self.scale
+
 
 @dataclass(frozen=True)
 class VocabShard:
@@ -29,6 +42,12 @@ class VocabShard:
 
     rank: int
     all_gather: Callable[[Tensor], Tensor]  # [...] -> [ranks, ...]
+
+
+def own_ids(stored_size: int, vocab_size: int, shard: VocabShard | None) -> tuple[int, int]:
+    """The first id of this rank's weight, and how many of its rows are not padding."""
+    first = 0 if shard is None else shard.rank * stored_size
+    return first, max(0, min(stored_size, vocab_size - first))
 
 
 class Wanted(NamedTuple):

@@ -15,7 +15,7 @@ from sglang_ext.srt.compat.api import (
     use_intel_amx_backend,
 )
 from sglang_ext.srt.layers import VocabShard
-from sglang_ext.srt.layers.logprobs import fused
+from sglang_ext.srt.layers.logprobs import chunks, fused
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
 
 
@@ -56,7 +56,7 @@ def fused_options(processor: LogitsProcessor, weight: Tensor) -> dict[str, Any]:
 
 
 def warm_up(model: nn.Module) -> None:
-    if (found := _fusable_head(model)) and fused.runs_kernels(found[1], found[1]):
+    if (found := _fusable_head(model)) and chunks.runs_kernels(found[1], found[1]):
         fused.warm_up(found[1], **fused_options(*found))
 
 
@@ -74,7 +74,7 @@ def describe(model: nn.Module, capabilities: Capabilities) -> str:
             "overridden head"
         )
     return "fused, in " + (
-        "Triton" if fused.runs_kernels(found[1], found[1]) else "blocked PyTorch"
+        "Triton" if chunks.runs_kernels(found[1], found[1]) else "blocked PyTorch"
     )
 
 

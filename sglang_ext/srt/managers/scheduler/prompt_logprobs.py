@@ -15,7 +15,7 @@ from sglang_ext.srt.compat.api import LogitsMetadata, Req, ScheduleBatch
 from sglang_ext.srt.layers import Logprobs, fused_logprobs
 from sglang_ext.srt.layers.device import to_device
 from sglang_ext.srt.layers.guidance import mix
-from sglang_ext.srt.layers.logprobs import fused
+from sglang_ext.srt.layers.logprobs import chunks
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Wanted
 from sglang_ext.srt.managers.io_struct import LogprobRequest
 from sglang_ext.srt.managers.scheduler import lm_head
@@ -196,7 +196,7 @@ class ChunkReader:
             mixed = mix(logits, mixed, scales[:, None], out=mixed)
         for group, out in self.filled:
             span = slice(*(bisect.bisect_left(group.rows, row) for row in (first, self.next_row)))
-            fused.score_logits(
+            chunks.score_logits(
                 mixed if group.guided else logits, group.row_indices[span] - first,
                 group.targets[span],
                 group.temperatures[span],

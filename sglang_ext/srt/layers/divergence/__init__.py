@@ -1,0 +1,1 @@
+"""KL divergence between two heads: Triton kernels and their PyTorch twins."""

@@ -1,0 +1,127 @@
+"""Logprobs a chunk of rows at a time, from a head or from logits that exist."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sglang_ext.srt.layers.device import has_kernels
+from sglang_ext.srt.layers.logprobs import reference
+from sglang_ext.srt.layers.logprobs.shards import ShardedLogits
+from sglang_ext.srt.layers.logprobs.types import (
+    MAX_KERNEL_K,
+    Head,
+    LogitRows,
+    Logprobs,
+    Summary,
+    VocabShard,
+    Wanted,
+    own_ids,
+)
+
+# Float32 rows run as two bf16 terms, each of which must fill whole blocks of the matmuls.
+_SPLIT_WIDTH = 128
+
+
+def score_head(
+    hidden: Tensor,
+    head: Head,
+    inverse: Tensor,
+    targets: Tensor,
+    candidate_ids: Tensor | None,
+    vocab_size: int,
+    shard: VocabShard | None,
+    out: Logprobs,
+    norms: Tensor | None = None,
+) -> None:
+    """Fill `out`, and `norms` [2, N] with each row's peak and log-sum. `head` may be padded."""
+    rows, stored_size = len(hidden), len(head.weight)
+    first, size = own_ids(stored_size, vocab_size, shard)
+    if size < stored_size:
+        # A rank that holds only padding scores one row of it, which the merge discards.
+        head = head.columns(slice(max(1, size)))
+    candidates = 0 if candidate_ids is None else candidate_ids.shape[1]
+    # Chunks follow the padded size, which all ranks share, so their collectives line up.
+    step, logit_rows = _backend(hidden, head, stored_size, out.top_ids.shape[1], candidates)
+    for start in range(0, rows, step):
+        span = slice(start, start + step)
+        lazy = logit_rows(hidden[span], inverse[span])
+        if shard is not None:
+            lazy = ShardedLogits(lazy, shard, first, size)
+        ids = None if candidate_ids is None else candidate_ids[span]
+        found = score_rows(lazy, targets[span].long(), ids, out if rows <= step else out.rows(span))
+        if norms is not None:
+            norms[0, span], norms[1, span] = found.peak, found.log_sum
+        del lazy, found  # it may hold the chunk's logits
+
+
+def score_rows(
+    logits: LogitRows, targets: Tensor, candidate_ids: Tensor | None, out: Logprobs
+) -> Summary:
+    """Fill `out`, whose shapes say what is wanted."""
+    wanted = Wanted(out.top_ids.shape[1], out.entropy is not None, out.ranks is not None)
+    target_logits = logits.at(targets[:, None])
+    summary = logits.summarize(target_logits, wanted)
+    peak, factor, log_sum = summary.peak[:, None], logits.factor[:, None], summary.log_sum[:, None]
+
+    def normalize(values: Tensor, into: Tensor) -> None:
+        torch.sub(values, peak, out=into).mul_(factor).sub_(log_sum)
+
+    normalize(target_logits, out.logprobs[:, None])
+    out.argmax.copy_(summary.argmax)
+    if wanted.top_k:
+        normalize(summary.top_logits, out.top_logprobs)
+        out.top_ids.copy_(summary.top_ids)
+    if candidate_ids is not None and out.candidate_logprobs is not None:
+        normalize(logits.at(candidate_ids), out.candidate_logprobs)
+    if summary.entropy is not None and out.entropy is not None:
+        out.entropy.copy_(summary.entropy)
+    if summary.ahead is not None and out.ranks is not None:
+        torch.add(summary.ahead, 1, out=out.ranks)
+    return summary
+
+
+def score_logits(
+    logits: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    temperatures: Tensor,
+    candidate_ids: Tensor | None,
+    out: Logprobs,
+    exact: bool = False,
+) -> None:
+    """Fill `out` from some `rows` of `logits` that exist. For `exact`, see `reference.blocks`."""
+    if len(rows) and not exact and scans(logits, out.top_ids.shape[1]):
+        from sglang_ext.srt.layers.logprobs.scan import scan_into
+
+        scan_into(out, logits[rows], targets, temperatures, 1.0, candidate_ids)
+        return
+    for span, block in reference.blocks(logits, rows, temperatures, exact):
+        ids = None if candidate_ids is None else candidate_ids[span]
+        score_rows(block, targets[span], ids, out.rows(span))
+
+
+def scans(logits: Tensor, top_k: int = 0) -> bool:
+    """Whether the Triton kernels serve this device and this k."""
+    return has_kernels(logits.device) and top_k <= MAX_KERNEL_K
+
+
+def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
+    """Whether the fused head serves these tensors, which takes tensor cores and half precision."""
+    half = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
+    splits = (hidden.dtype, weight.dtype) == (torch.float32, torch.bfloat16)
+    return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and scans(hidden, top_k)
+
+
+def _backend(
+    hidden: Tensor, head: Head, stored_size: int, top_k: int, candidates: int
+) -> tuple[int, Callable[[Tensor, Tensor], LogitRows]]:
+    """The rows per chunk, and what turns a chunk and its inverse temperatures into logits."""
+    if runs_kernels(hidden, head.weight, top_k):
+        from sglang_ext.srt.layers.logprobs import head as kernels
+
+        storing = kernels.storing_rows(stored_size, head.weight.shape[1], top_k, candidates)
+        return storing or kernels.chunk_rows(stored_size, top_k), kernels.prepare(head, storing > 0)
+    return reference.block_rows(stored_size), lambda chunk, factor: reference.StoredLogits(
+        reference.head_logits(chunk, head), factor
+    )
