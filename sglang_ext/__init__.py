@@ -1,17 +1,22 @@
 """Fast logprobs for unmodified SGLang. Importing this loads neither torch nor sglang."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sglang_ext.client import Score, async_score, score
+    from sglang_ext.heads import LoadedHead as LoadedHead
+    from sglang_ext.heads import load_head as load_head
 
 __all__ = ["Score", "async_score", "score"]
+# These need torch and transformers, so `import *` leaves them out.
+_HEADS = "LoadedHead", "load_head"
 
 
 def __getattr__(name: str) -> Any:
-    """The client loads when it is first used, so that the kernels need none of its packages."""
-    if name not in __all__:
+    """Each part loads when it is first used, so that it needs only its own packages."""
+    if name not in (*__all__, *_HEADS):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from sglang_ext import client
-
-    return getattr(client, name)
+    return getattr(
+        import_module("sglang_ext.heads" if name in _HEADS else "sglang_ext.client"), name
+    )

@@ -7,8 +7,10 @@ import numpy as np
 
 T = TypeVar("T")
 
-# A value is a scored token's top entry or candidate, and takes up to 8 bytes.
+# A value is a scored token's top entry, candidate or hidden number, and takes up to 8 bytes.
 MAX_ITEMS, MAX_TOKENS, MAX_VALUES, MAX_BODY_BYTES = 2**14, 2**22, 2**26, 2**27
+# A client does not know the width of a hidden state. A call that proves too large is halved.
+_USUAL_WIDTH = 1024
 _IMAGE_KEYS = "image_data", "image_url"
 # The bytes of an image that weigh as much in a call's body as one token may.
 _IMAGE_BYTES = 16
@@ -51,7 +53,8 @@ def size(value: object, unit: int = 1, image_unit: int = _IMAGE_BYTES) -> int:
 def width(options: Mapping[str, Any]) -> int:
     """The values that a reply holds for each token."""
     top_k, candidates = options.get("top_k"), options.get("candidate_ids")
-    return size(candidates) + (top_k if isinstance(top_k, int) and top_k > 0 else 0) or 1
+    states = _USUAL_WIDTH if options.get("return_hidden_states") else 0
+    return size(candidates) + states + (top_k if isinstance(top_k, int) and top_k > 0 else 0) or 1
 
 
 def split(

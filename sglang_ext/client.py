@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ class Score:
     ranks: np.ndarray | None = None  # int32 [n]
     input_ids: np.ndarray | None = None  # int32 [L], the whole sequence
     positions: np.ndarray | None = None  # int32 [n], of the scored tokens in it
+    hidden_states: np.ndarray | None = None  # float32 [n, H], the head's input
 
 
 _ABSENT = dict.fromkeys(Score.__dataclass_fields__)
@@ -125,17 +127,21 @@ async def ask(
                 renamed = _NAMES_ITEM.sub(lambda m: f"items[{first + int(m[1])}]{m[2]}", cause)
                 raise ValueError(renamed) from None
         middle = (first + stop) // 2  # a template or a proxy has made our estimate too low
-        return await call(first, middle) + await call(middle, stop)
+        return await between([first, middle, stop])
 
-    tasks, first = [], 0
-    try:
-        for part in calls.split(items, calls.size, calls.width(options), calls.LARGEST):
-            tasks.append(asyncio.create_task(call(first, first := first + len(part))))
-        return [reply for task in tasks for reply in await task]
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    async def between(bounds: Iterable[int]) -> list[Reply]:
+        tasks = []
+        try:
+            for first, stop in pairwise(bounds):
+                tasks.append(asyncio.create_task(call(first, stop)))
+            return [reply for task in tasks for reply in await task]
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    parts = calls.split(items, calls.size, calls.width(options), calls.LARGEST)
+    return await between(accumulate(map(len, parts), initial=0))
 
 
 def blamed(error: ValueError) -> tuple[int, str] | None:

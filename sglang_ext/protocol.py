@@ -124,6 +124,7 @@ class ScoreRequest(StrictModel):
     return_entropy: bool = False
     return_ranks: bool = False
     return_input_ids: bool = False
+    return_hidden_states: bool = False
     tokenize_only: bool = False
     guidance_scale: GuidanceScale = 1.0
     encoding: Literal["json", "base64"] = "json"

@@ -11,6 +11,18 @@ import pybase64
 LOWEST = float(np.finfo(np.float32).min)
 # A scoring call travels through a router as the `extra_key` of a `/generate`, after this prefix.
 CALL_PREFIX = "_ext_call:"
+# numpy has no such type, so an array of it holds the bits under this name.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+
+
+def widen(array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """As float32, of which a bfloat16 is the upper half."""
+    out = np.empty(array.shape, np.float32) if out is None else out
+    if array.dtype == BFLOAT16:
+        np.left_shift(array.view("<u2"), 16, out=out.view(np.uint32), dtype=np.uint32)
+    else:
+        out[...] = array
+    return out
 
 
 def encode(array: np.ndarray) -> dict[str, Any]:
@@ -22,6 +34,8 @@ def encode(array: np.ndarray) -> dict[str, Any]:
 @functools.lru_cache(maxsize=32)
 def _little(dtype: np.dtype | str) -> tuple[str, np.dtype]:
     """A type's name, which numpy is slow to find, and its little-endian form."""
+    if str(dtype) in ("bfloat16", str(BFLOAT16)):
+        return "bfloat16", BFLOAT16
     return np.dtype(dtype).name, np.dtype(dtype).newbyteorder("<")
 
 
@@ -44,6 +58,10 @@ def encode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {
+    """`fields`, with each encoded array decoded, and hidden states as float32."""
+    found = {
         name: decode(value) if isinstance(value, dict) else value for name, value in fields.items()
     }
+    if "hidden_states" in found:
+        found["hidden_states"] = widen(found["hidden_states"])
+    return found

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from bench import results
-from bench.paired import in_turns, ratio, timed
+from bench.paired import DEVICE, GPU, in_turns, ratio, timed
 from sglang_ext.srt.layers import fused_logprobs
 
-WIDTHS, VOCAB, ROWS = (1024, 4096), 151936, 8192
+WIDTHS, VOCAB, ROWS = ((1024, 4096), 151936, 8192) if GPU else ((32, 64), 1000, 16)
 # k: the most time, in bare matmuls, and the most scratch memory, in MiB.
 LIMITS = {0: (1.08, 128), 20: (1.20, 256), 128: (1.40, 256)}
 # Rows, k and candidates a row, at the larger width: the most time. Their logits are stored.
@@ -30,9 +30,9 @@ Inputs = tuple[Tensor, Tensor, Tensor]
 
 def make_inputs(rows: int, width: int) -> Inputs:
     """Logits of deviation 2, plus Zipf's law over the ids, as in real text. Targets follow it."""
-    hidden = torch.randn(rows, width, device="cuda")
-    weight = torch.randn(VOCAB, width, device="cuda") * (2 / width**0.5)
-    prior = torch.arange(1, VOCAB + 1, device="cuda") ** -1.5
+    hidden = torch.randn(rows, width, device=DEVICE)
+    weight = torch.randn(VOCAB, width, device=DEVICE) * (2 / width**0.5)
+    prior = torch.arange(1, VOCAB + 1, device=DEVICE) ** -1.5
     hidden[:, 0], weight[:, 0] = 8, (prior.log() + 15) / 8
     return hidden.bfloat16(), weight.bfloat16(), torch.multinomial(prior, rows, replacement=True)
 
@@ -112,6 +112,8 @@ def largest_error(inputs: Inputs, k: int) -> float:
 
 def scratch_mib(run: Callable[[], object]) -> float:
     """Peak memory that a call asks for, beyond what it returns."""
+    if not GPU:
+        return 0
     torch.cuda.reset_peak_memory_stats()
     result = run()
     stats = torch.cuda.memory_stats()

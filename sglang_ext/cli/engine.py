@@ -60,6 +60,22 @@ def _server_args() -> Any:
     return server_args
 
 
+def tokenizer_of(model: str, flags: Sequence[str]) -> Any:
+    """The one that its Engine would load."""
+    compat.require()
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--tokenizer-path", default=model)
+    parser.add_argument("--revision")
+    parser.add_argument("--trust-remote-code", action="store_true")
+    own, _ = parser.parse_known_args(flags)
+    with _redirected(1, to=2):
+        from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+
+        return get_tokenizer(
+            own.tokenizer_path, trust_remote_code=own.trust_remote_code, revision=own.revision
+        )
+
+
 @contextmanager
 def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Iterator[Any]:
     """`flags` are SGLang's. It never prints to standard output, which may carry results."""

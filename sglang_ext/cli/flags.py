@@ -1,4 +1,4 @@
-"""The flags of `sglang-ext score`, and the checks that need no model."""
+"""The flags of `sglang-ext score`, partly shared with `compare`, and the checks that need no model."""
 
 import argparse
 import itertools
@@ -17,6 +17,50 @@ _PAGE_TOP_K = 5
 
 
 def add(parser: argparse.ArgumentParser) -> None:
+    add_input(parser)
+    group = parser.add_argument_group(
+        "model", "With --model, SGLang's own flags work too, such as --tp-size 2 --dp-size 4."
+    )
+    flag = group.add_mutually_exclusive_group().add_argument
+    flag(
+        "--model",
+        "--model-path",
+        default=DEFAULT_MODEL,
+        metavar="NAME",
+        help="to load (default: %(default)s)",
+    )
+    flag("--url", help="a running server")
+    flag = group.add_argument
+    flag("--lora-path", metavar="NAME", help="an adapter that the server has loaded")
+    flag("--any-model", action="store_true", help="go on if the model differs from the earlier one")
+    add_connection(group)
+
+    flag = (group := parser.add_argument_group("scoring")).add_argument
+    flag(
+        "--top-k",
+        type=int,
+        metavar="K",
+        help=f"also give the K likeliest tokens (default: 0, or {_PAGE_TOP_K} with --html)",
+    )
+    flag("--candidate-ids", type=ids, metavar="ID,ID", help="also score these at each position")
+    flag("--entropy", action="store_true", help="also give the entropy at each position")
+    flag("--ranks", action="store_true", help="also give each token's rank")
+    flag("--input-ids", action="store_true", help="also give all ids, and the scored positions")
+    flag("--hidden-states", action="store_true", help="also give the head's input for each token")
+    flag("--temperature", type=float, default=1.0, metavar="T", help="divides the logits")
+    flag("--guidance-scale", type=float, default=1.0, metavar="S", help="score under guidance")
+    add_spans(group)
+
+    flag = parser.add_argument_group("output").add_argument
+    flag("--output", metavar="OUT", help="JSON Lines, or OUT.parquet (default: standard output)")
+    flag("--score-field", default="score", metavar="NAME", help="of a result (default: score)")
+    flag("--skip-errors", action="store_true", help="give null to a row that cannot be scored")
+    flag("--table", action="store_true", help="print a short table in place of JSON Lines")
+    flag("--resume", action="store_true", help="keep the results in OUT, and score the rest")
+    flag("--html", metavar="PAGE", help="also write a page of tokens coloured by logprob")
+
+
+def add_input(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("input").add_argument
     flag(
         "files",
@@ -33,18 +77,8 @@ def add(parser: argparse.ArgumentParser) -> None:
     flag("--skip-lines", type=int, metavar="N", help="above a CSV's header (default: detected)")
     flag("--no-quotes", action="store_true", help='in a CSV or TSV, " is an ordinary character')
 
-    group = parser.add_argument_group(
-        "model", "With --model, SGLang's own flags work too, such as --tp-size 2 --dp-size 4."
-    )
-    flag = group.add_mutually_exclusive_group().add_argument
-    flag(
-        "--model",
-        "--model-path",
-        default=DEFAULT_MODEL,
-        metavar="NAME",
-        help="to load (default: %(default)s)",
-    )
-    flag("--url", help="a running server")
+
+def add_connection(group: Any) -> None:
     flag = group.add_argument
     flag(
         "--api-key",
@@ -52,7 +86,6 @@ def add(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="the server's key (default: $SGLANG_API_KEY)",
     )
-    flag("--lora-path", metavar="NAME", help="an adapter that the server has loaded")
     flag("--concurrency", type=int, default=8, metavar="N", help="calls in flight (default: 8)")
     flag(
         "--retries",
@@ -61,37 +94,19 @@ def add(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="of a call, if the server is away or busy (default: %(default)s)",
     )
-    flag("--any-model", action="store_true", help="go on if the model differs from the earlier one")
     engine.add_verbose_flag(group)
 
-    flag = parser.add_argument_group("scoring").add_argument
-    flag(
-        "--top-k",
-        type=int,
-        metavar="K",
-        help=f"also give the K likeliest tokens (default: 0, or {_PAGE_TOP_K} with --html)",
-    )
-    flag("--candidate-ids", type=ids, metavar="ID,ID", help="also score these at each position")
-    flag("--entropy", action="store_true", help="also give the entropy at each position")
-    flag("--ranks", action="store_true", help="also give each token's rank")
-    flag("--input-ids", action="store_true", help="also give all ids, and the scored positions")
+
+def add_spans(group: Any) -> None:
+    """Which tokens are scored, and what they see."""
+    flag = group.add_argument
     flag(
         "--scored-turns",
         choices=["all", "last"],
         help="of a conversation (default: all, or the last for chosen and rejected)",
     )
-    flag("--temperature", type=float, default=1.0, metavar="T", help="divides the logits")
-    flag("--guidance-scale", type=float, default=1.0, metavar="S", help="score under guidance")
     flag("--stride", type=int, metavar="N", help="score long items in windows, N tokens apart")
     flag("--window", type=int, metavar="N", help="for --stride (default: the context window)")
-
-    flag = parser.add_argument_group("output").add_argument
-    flag("--output", metavar="OUT", help="JSON Lines, or OUT.parquet (default: standard output)")
-    flag("--score-field", default="score", metavar="NAME", help="of a result (default: score)")
-    flag("--skip-errors", action="store_true", help="give null to a row that cannot be scored")
-    flag("--table", action="store_true", help="print a short table in place of JSON Lines")
-    flag("--resume", action="store_true", help="keep the results in OUT, and score the rest")
-    flag("--html", metavar="PAGE", help="also write a page of tokens coloured by logprob")
 
 
 def ids(text: str) -> list[int]:
@@ -111,6 +126,8 @@ def options(args: argparse.Namespace) -> dict[str, Any]:
         "guidance_scale": args.guidance_scale,
         "lora_path": args.lora_path,
     }
+    if args.hidden_states:  # an older server knows no such field
+        fields["return_hidden_states"] = True
     parse_request({"items": [{"continuation": "any"}], **fields})
     return fields
 

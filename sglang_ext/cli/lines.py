@@ -100,7 +100,9 @@ class Input:
 
 
 def _is_replaceable(value: object) -> bool:
-    return value is None or (isinstance(value, dict) and "sum_logprob" in value)
+    return value is None or (
+        isinstance(value, dict) and ("sum_logprob" in value or "top1_agrees" in value)
+    )
 
 
 def _with_images_checked(line: Line) -> Line:

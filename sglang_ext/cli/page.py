@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from sglang_ext.cli.conversations import text_of
 from sglang_ext.cli.lines import Line
@@ -20,13 +21,18 @@ from sglang_ext.protocol import Item
 Span = tuple[str, int, str]
 
 # The page's template has a colour for each nat up to this one.
-_DARKEST, _MOST_ALTERNATIVES = 12, 10
+DARKEST, _MOST_ALTERNATIVES = 12, 10
 # A browser would turn a carriage return into a line feed, and drop a NUL.
 _CONTROLS = str.maketrans({"\r": "&#13;", "\0": "\u2400"})
 
 
 class Page:
     """Written as the results arrive, so that it needs no memory and a part of it can be read."""
+
+    subject, measure = "Logprobs of", "Logprob"
+    legend: Sequence[tuple[int, str]] = [
+        (shade, "≤ " * (shade == DARKEST) + str(-shade)) for shade in range(0, DARKEST + 1, 2)
+    ]
 
     def __init__(self, name: str, served: Served, title: str, model: str, stack: ExitStack) -> None:
         environment = jinja2.Environment(
@@ -38,11 +44,11 @@ class Page:
         self.file = stack.enter_context(
             self.staged.working.open("w", encoding="utf-8", errors="replace")
         )
-        self._put(self.macros["head"](title, model, _DARKEST))
+        self._put(self.macros["head"](self, title, model, DARKEST))
 
     def write(self, lines: Sequence[Line]) -> None:
         results = [result for line in lines for result in line.results.values()]
-        tops = (r.top_ids[:, :_MOST_ALTERNATIVES] for r in results if r.top_ids is not None)
+        tops = (top for result in results for top in self.alternatives(result))
         self.pieces.learn(
             [result.token_ids.tolist() for result in results],
             {token for top in tops for token in top.ravel().tolist()},
@@ -55,7 +61,8 @@ class Page:
                 self._put(self.macros["skipped"](labels, line.error))
             for name, result in line.results.items():
                 own = labels + [name] * (len(line.results) > 1)
-                self._put(self.macros["item"](own, result, self._turns(line, name)))
+                turns = self._turns(line, name)
+                self._put(self.macros["item"](own, result, self.figure(result), turns))
         self.file.flush()
 
     def finish(self, summary: str) -> None:
@@ -93,21 +100,29 @@ class Page:
         """The text, the shade and the note of each token, or of the tokens of one character."""
         for places, text in self.pieces.split(result.token_ids[turn.start : turn.stop].tolist()):
             positions = turn[places.start : places.stop]
-            surprise = -sum(float(result.logprobs[position]) for position in positions)
-            note = "\n\n".join(self._note(result, position) for position in positions)
-            yield text, round(min(surprise, _DARKEST)), note
+            note = "\n\n".join(self.note(result, position) for position in positions)
+            yield text, self.shade(result, positions), note
 
-    def _note(self, result: Score, position: int) -> str:
-        rows = [self._row(result.token_ids[position], result.logprobs[position])]
+    def alternatives(self, result: Score) -> list[np.ndarray]:
+        return [] if result.top_ids is None else [result.top_ids[:, :_MOST_ALTERNATIVES]]
+
+    def figure(self, result: Score) -> str:
+        return f"logprob {result.sum_logprob:.2f}"
+
+    def shade(self, result: Score, positions: range) -> int:
+        return round(min(-sum(float(result.logprobs[position]) for position in positions), DARKEST))
+
+    def note(self, result: Score, position: int) -> str:
+        rows = [self.row(result.token_ids[position], result.logprobs[position])]
         if result.ranks is not None:
             rows.append(f"rank {result.ranks[position]}")
         if result.entropy is not None:
             rows.append(f"entropy {result.entropy[position]:.2f}")
         if result.top_ids is not None and result.top_logprobs is not None:
             top = result.top_ids[position, :_MOST_ALTERNATIVES], result.top_logprobs[position]
-            rows += ["likeliest:", *map(self._row, *top)]
+            rows += ["likeliest:", *map(self.row, *top)]
         return "\n".join(rows)
 
-    def _row(self, token: Any, logprob: Any) -> str:
+    def row(self, token: Any, logprob: Any) -> str:
         text = json.dumps(self.pieces.text(int(token)), ensure_ascii=False)
         return f"{logprob:6.2f} {math.exp(logprob):6.1%}  {text}"

@@ -19,8 +19,6 @@ from sglang_ext.cli.staging import remove_set_aside, set_aside
 from sglang_ext.client import Score
 
 _FORMAT, _RECORD = b"sglang_ext.format", b"sglang_ext.run"
-# Logprobs seldom repeat. A dictionary of them triples the time, and makes the file larger.
-_PLAIN = {"use_dictionary": False}
 _SCALARS = {"sum_logprob": pa.float64(), "is_greedy": pa.bool_(), "weight_version": pa.string()}
 
 
@@ -75,7 +73,9 @@ class Writer:
         self.last_columns.update(added)
         table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
         try:
-            pq.write_table(table.replace_schema_metadata(self.metadata), self.unfinished, **_PLAIN)
+            pq.write_table(
+                table.replace_schema_metadata(self.metadata), self.unfinished, **self._form()
+            )
         except pa.ArrowException:
             self.columns.check()
             raise
@@ -87,7 +87,7 @@ class Writer:
             schema = pa.unify_schemas([schema, pq.read_schema(part)], promote_options="permissive")
         columns = sorted(schema, key=lambda column: column.name in self.last_columns)
         schema = pa.schema(columns, self.metadata)
-        with pq.ParquetWriter(self.unfinished, schema, **_PLAIN) as writer:
+        with pq.ParquetWriter(self.unfinished, schema, **self._form()) as writer:
             for part in self.parts:
                 with pq.ParquetFile(part) as file:
                     for group in map(file.read_row_group, range(file.num_row_groups)):
@@ -98,15 +98,23 @@ class Writer:
         self.place.rmdir()
         remove_set_aside(self.place)
 
+    def _form(self) -> dict[str, Any]:
+        """Logprobs seldom repeat, so a dictionary only costs time.
+
+        Half the bytes of a widened bfloat16 are 0, and compress once they lie together.
+        """
+        states = [f"{name}.hidden_states.list.element.list.element" for name in self.last_columns]
+        return {"use_dictionary": False, "use_byte_stream_split": states}
+
     def _keep(self) -> None:
         self.parts.append(self.unfinished.replace(self.place / f"{len(self.parts):09}.part"))
 
 
 def _scores(results: Sequence[Score | None]) -> pa.Array:
-    if not any(results):
+    if (some := next(filter(None, results), None)) is None:
         return pa.nulls(len(results))
     fields = {}
-    for name in Score.__dataclass_fields__:
+    for name in some.__dataclass_fields__:
         values = [getattr(result, name, None) for result in results]
         if name in _SCALARS:
             fields[name] = pa.array(values, _SCALARS[name])

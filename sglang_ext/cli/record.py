@@ -11,6 +11,7 @@ Record = dict[str, Any]
 _OPTIONS = (
     "top_k", "candidate_ids", "entropy", "ranks", "input_ids", "temperature", "guidance_scale",
     "scored_turns", "stride", "window", "lora_path", "field", "context_field", "score_field",
+    "hidden_states",
 )  # fmt: skip
 
 

@@ -51,6 +51,7 @@ def _check_arrays(result: Score, item: dict[str, Any], args: argparse.Namespace,
         "--entropy": (result.entropy is not None) == args.entropy,
         "--ranks": (result.ranks is not None) == args.ranks,
         "--input-ids": (result.input_ids is not None) == args.input_ids,
+        "--hidden-states": (result.hidden_states is not None) == args.hidden_states,
         "--candidate-ids": "candidate_ids" in item
         or _width(result.candidate_logprobs) == len(args.candidate_ids or ()),
     }.items():

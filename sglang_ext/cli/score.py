@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import itertools
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, suppress
@@ -13,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from sglang_ext import calls
-from sglang_ext.cli import flags, jsonl, record, resume, sources, table
+from sglang_ext.cli import flags, jsonl, record, resume, runs, table
 from sglang_ext.cli.engine import started
 from sglang_ext.cli.lines import Input, Line, without_nulls
 from sglang_ext.cli.page import Page
@@ -88,7 +87,9 @@ class Run:
         if args.resume and (stored := self.writer.record()):
             record.check(stored, args)
             self.stored = stored
-        count, todo = self._survey(), self.source.read()
+        # A resumed run may hold rows that were skipped before.
+        count = runs.survey(self.source, self.writer, args.skip_errors or args.resume)
+        todo = self.source.read()
         if args.resume:
             self.totals.add(resume.matched(self.writer, todo, args, self.error_field))
         first = next(todo, None)
@@ -119,37 +120,13 @@ class Run:
         args = self.args
         if not args.output:
             return (table.Writer if args.table else jsonl.Stream)(self.error_field, self.stack)
-        if sources.FORMATS.get(suffix := sources.suffix(args.output)) != "parquet":
-            return jsonl.Writer(args.output, args.resume, self.error_field, self.stack)
-        if not args.output.lower().endswith(suffix):
-            raise ValueError("--output: Parquet is compressed already, and takes no further suffix")
-        from sglang_ext.cli import parquet
-
-        error_field = self.error_field if args.skip_errors else None
-        return parquet.Writer(args.output, args.resume, error_field)
-
-    def _survey(self) -> int | None:
-        """Read all that can be read twice, so that a bad row shows before the model loads."""
-        files = [source for source in self.source.sources if not source.is_pipe]
-        columns, count = getattr(self.writer, "columns", None), 0
-        for lines in calls.split(self.source.read(files), lambda line: calls.size(line.fields)):
-            for line in lines:
-                # A resumed run may hold rows that were skipped before.
-                passes = self.args.skip_errors or self.args.resume
-                if line.ends_run or (line.error and not passes):
-                    raise line.failure
-            if columns:
-                columns.table(lines)
-            count += len(lines)
-        if columns:
-            columns.check()
-        return count if len(files) == len(self.source.sources) else None
+        return runs.file_writer(args, self.error_field, self.stack)
 
     async def _score(
         self, served: Served, first: Line | None, todo: Iterator[Line], count: int | None
     ) -> None:
         known = self.stored["model"] if self.stored else None
-        scorer = Scorer(served, self.args, known)
+        scorer = Scorer(served, self.args, flags.options(self.args), known)
         if first is None:
             with suppress(ConnectionError):  # a finished run needs no server
                 await scorer.identify()
@@ -175,10 +152,8 @@ class Run:
 
     async def _begin_page(self, served: Served, scorer: Scorer) -> None:
         """It starts with the results that are kept from an earlier run."""
-        names = [os.path.basename(source.name) for source in self.source.sources]
-        title = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
         model = (scorer.model or {}).get("name", self.args.url)
-        self.page = Page(self.args.html, served, title, model, self.stack)
+        self.page = Page(self.args.html, served, runs.title_of(self.source), model, self.stack)
         rows = map(without_nulls, self.writer.earlier() if self.totals.rows else ())
         kept = (resume.restore(self.source.line(Row("", r)), r, self.error_field) for r in rows)
         for lines in calls.split(kept, lambda line: calls.size(line.fields)):

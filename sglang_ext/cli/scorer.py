@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from sglang_ext import calls, client
-from sglang_ext.cli import flags, images, record, stride
+from sglang_ext.cli import images, record, stride
 from sglang_ext.cli.conversations import text_of
 from sglang_ext.cli.lines import Line
 from sglang_ext.evaluation.served import Served
@@ -31,9 +31,11 @@ class Failed(Exception):
 
 
 class Scorer:
-    def __init__(self, served: Served, args: argparse.Namespace, model: Any) -> None:
+    def __init__(
+        self, served: Served, args: argparse.Namespace, options: dict[str, Any], model: Any
+    ) -> None:
         self.send = client.sender(served.target, served.api_key, args.retries)
-        self.args, self.options = args, flags.options(args)
+        self.args, self.options = args, options
         self.model = model  # as the first reply, or an earlier run, describes it
         self.window = args.stride and served.window(args.window, "--window")
         if args.stride and args.stride > self.window:

@@ -1,10 +1,5 @@
 """SmolLM2-135M-Instruct: conversations, the docs' recipes, and our keys on the OpenAI routes."""
 
-import re
-import shlex
-import shutil
-import subprocess
-import sys
 from os.path import commonprefix
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +11,8 @@ import pytest
 import transformers
 from support.files import load, save
 from support.guided import guided_rows
-from support.harness import ROOT, SMOL, TOLERANCE, child_env, serve
+from support.harness import SMOL, TOLERANCE, serve
+from support.recipes import follow
 from support.scored import check_arrays, close, pick, reference
 from support.templates import assistant, user
 
@@ -161,26 +157,8 @@ def test_each_way_to_store_a_pair_gives_trls_sums(run, tokenizer):
     assert page.count("What is 2+2?") == 6 and "<b>" not in page
 
 
-def follow(heading, url):
-    """Run a recipe's blocks in a folder that has the examples. Each must print what it says."""
-    shutil.copytree(ROOT / "examples", "examples")
-    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
-    printed = ""
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
-        if language == "text":
-            assert printed == code
-            continue
-        command = [sys.executable, "-c", code]
-        if language == "sh":
-            name, *arguments = shlex.split(
-                code.replace("\\\n", "").replace("http://localhost:30000", url)
-            )
-            command = [Path(sys.executable).with_name(name), *arguments]
-        printed = subprocess.check_output(command, env=child_env(), text=True)
-
-
 def test_the_recipe_for_dpo(run, server, tokenizer):
-    follow("Reference logprobs for DPO", server.url)
+    follow("recipes.md", "Reference logprobs for DPO", server.url)
     rows = load("examples/preferences.jsonl")
     found = [[row["ref_chosen_logps"], row["ref_rejected_logps"]] for row in load("train.parquet")]
     close(found, dpo_sums(tokenizer, rows), 3 * TOLERANCE)
@@ -193,7 +171,7 @@ def test_the_recipe_for_dpo(run, server, tokenizer):
 
 
 def test_the_recipe_for_filtering(run, server):
-    follow("Filter data by loss", server.url)
+    follow("recipes.md", "Filter data by loss", server.url)
     assert load("kept.parquet") == [
         row for row in load("examples/conversations.jsonl") if row["id"] != 3
     ]

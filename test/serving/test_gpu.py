@@ -10,7 +10,7 @@ from support.guided import check_guided_scoring, check_mixed_pairs
 from support.harness import GPU, RETRACT, serve
 from support.packed import check_bulk
 from support.probes import TWINS, check_twins, reports
-from support.scored import check_arrays, check_mixed, random_ids, reference
+from support.scored import check_arrays, check_hidden_states, check_mixed, random_ids, reference
 
 from sglang_ext import score
 
@@ -28,6 +28,8 @@ def test_a_mixed_batch_under_retraction(tiny):
         check_guided_scoring(server, tiny)
         check_budgets_by_ids(server, tiny)
         check_bulk(server, tiny, longest=90)
+        check_hidden_states(server, tiny, length=300)
+        check_hidden_states(server, tiny, count=70, length=5)
         check_twins(server, "head", "step", "guidance", "budget")
     check_arrays(result, reference(tiny, ids[:1], ids[1:], 2), ids[1:], 20, [1, 2])
     assert sum(meta["num_retractions"] for meta in metas) > 0

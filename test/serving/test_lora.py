@@ -11,7 +11,15 @@ from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
 from support.harness import GPU, serve
 from support.packed import check_bulk
-from support.scored import check_arrays, check_mixed, check_reply, load, random_ids, reference
+from support.scored import (
+    check_arrays,
+    check_hidden_states,
+    check_mixed,
+    check_reply,
+    load,
+    random_ids,
+    reference,
+)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +77,7 @@ def test_a_budget_under_the_adapter(server, adapter):
 
 def test_a_mixed_batch(server, tiny):
     check_mixed(server, tiny, count=14, new=4)
+    check_hidden_states(server, tiny)
     check_mixed_pairs(server, tiny, count=12, new=6)
     check_budgets_by_ids(server, tiny)
 

@@ -5,7 +5,7 @@ import torch
 from support.budgeted import budgeted
 from support.guided import guided
 from support.harness import generation, serve
-from support.scored import check_arrays, check_mixed, random_ids, reference
+from support.scored import check_arrays, check_hidden_states, check_mixed, random_ids, reference
 
 pytestmark = [
     pytest.mark.each_release,
@@ -36,6 +36,7 @@ def test_scoring_in_chunks_and_after_a_shared_context(server, tiny):
 
 def test_lists_and_arrays_of_prompts_and_outputs(server, tiny):
     check_mixed(server, tiny, count=21, new=8)
+    check_hidden_states(server, tiny)
     server.flush()
 
 

@@ -12,7 +12,14 @@ from support.budgeted import check_budgets, check_budgets_by_ids
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
 from support.harness import Server, free_port, running, serve
 from support.packed import check_bulk
-from support.scored import check_arrays, check_mixed, close, random_ids, reference
+from support.scored import (
+    check_arrays,
+    check_hidden_states,
+    check_mixed,
+    close,
+    random_ids,
+    reference,
+)
 
 from sglang_ext import async_score, score
 from sglang_ext.cli import main
@@ -57,6 +64,7 @@ def test_every_feature_on_two_replicas(replicas, tiny):
     check_mixed(replicas, tiny, count=14, new=4)
     check_mixed_pairs(replicas, tiny, count=12, new=6)
     check_budgets(replicas, tiny)
+    check_hidden_states(replicas, tiny)
     for rank in None, 0, 1:
         check_guided_scoring(replicas, tiny, routed_dp_rank=rank)
 

@@ -7,7 +7,7 @@ from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided_scoring, check_mixed_pairs
 from support.harness import RETRACT, serve
 from support.packed import check_bulk
-from support.scored import check_arrays, check_mixed, random_ids, reference
+from support.scored import check_arrays, check_hidden_states, check_mixed, random_ids, reference
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
@@ -35,6 +35,7 @@ def test_many_requests_under_retraction(server, tiny):
 
 
 def test_packs(server, tiny):
+    check_hidden_states(server, tiny)
     check_bulk(server, tiny)
 
 

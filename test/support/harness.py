@@ -160,13 +160,17 @@ def running(module, arguments, is_ready, env=None, cold=GPU):
             process.wait()
 
 
+def server_flags():
+    """Defaults, for a host that needs another attention backend, say."""
+    return shlex.split(os.environ.get("TEST_SERVER_FLAGS", ""))
+
+
 @contextlib.contextmanager
 def serve(model, flags="", env=None, api_key=None, cold=GPU):
-    """`TEST_SERVER_FLAGS` sets defaults, for a host that needs another attention backend, say."""
     port = free_port()
-    flags = f"{os.environ.get('TEST_SERVER_FLAGS', '')} {flags} --port {port}"
+    flags = f"{flags} --port {port}"
     flags += f" --api-key {api_key}" if api_key else ""
-    arguments = ["--model-path", str(model), *shlex.split(flags)]
+    arguments = ["--model-path", str(model), *server_flags(), *shlex.split(flags)]
     module = "sglang.launch_server"
     if "PROBE" in (env or {}):
         module, env = "support.probed_server", env | {"PYTHONPATH": first_on_path(ROOT / "test")}

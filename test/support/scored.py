@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 
+from sglang_ext import score
 from support.checkpoints import TINY_VOCAB
 from support.harness import TOLERANCE
 
@@ -26,6 +27,22 @@ def reference(model, context, continuation, temperature=1.0):
     """Logprobs [n, V] at the continuation's positions."""
     rows = logits(model, [*context, *continuation[:-1]])[len(context) - 1 :]
     return (rows / temperature).log_softmax(1).numpy()
+
+
+@torch.no_grad()
+def head_inputs(model, context, continuation):
+    """The hidden states [n, H] from which the continuation's tokens are scored."""
+    ids = torch.tensor([[*context, *continuation[:-1]]])
+    return load(model).base_model(ids).last_hidden_state[0, len(context) - 1 :].numpy()
+
+
+def check_hidden_states(server, model, count=3, length=40):
+    """So many items' states, through the client."""
+    rows = [random_ids(length + item % 3, item) for item in range(count)]
+    items = [{"context": ids[:2], "continuation": ids[2:]} for ids in rows]
+    for ids, found in zip(rows, score(server.url, items, return_hidden_states=True), strict=True):
+        assert found.hidden_states.dtype == np.float32
+        close(found.hidden_states, head_inputs(model, ids[:2], ids[2:]))
 
 
 def pick(rows, ids):
@@ -73,7 +90,7 @@ def arrays_of(reply, side):
         "logprobs": [entry[0] for entry in tokens],
         "top_ids": [[entry[1] for entry in row] for row in top],
         "top_logprobs": [[entry[0] for entry in row] for row in top],
-        "candidate_logprobs": [[entry[0] for entry in row] for row in chosen],
+        "candidate_logprobs": [[entry[0] for entry in row or ()] for row in chosen],
     }
 
 

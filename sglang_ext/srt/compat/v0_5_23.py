@@ -67,6 +67,10 @@ def picks_own_candidates(req: Req) -> bool:
     return False
 
 
+def forget_candidate_rows(req: Req) -> None:
+    """Keep SGLang from scoring a request's candidates for each position."""
+
+
 def ordered_queue(given: Any, returned: Any) -> list[Req]:
     """The list in which `calc_priority` leaves its order."""
     return given

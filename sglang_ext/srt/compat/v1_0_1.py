@@ -49,10 +49,7 @@ def held_back(manager: Any) -> int:
 
 
 def own_logprob_fields(request: Any) -> dict[str, bool]:
-    return {
-        "token_ids_logprob_rows": request.token_ids_logprob_rows is not None,
-        "decision_layout": request.decision_layout is not None,
-    }
+    return {"decision_layout": request.decision_layout is not None}
 
 
 def own_attention_fields(request: Any) -> dict[str, bool]:
@@ -77,6 +74,10 @@ def own_conflicts(scheduler: Any) -> dict[str, bool]:
 
 def picks_own_candidates(req: Req) -> bool:
     return req.logprob.input_candidate_selector is not None
+
+
+def forget_candidate_rows(req: Req) -> None:
+    req.logprob.token_ids_logprob_rows = None
 
 
 def ordered_queue(given: Any, returned: Any) -> list[Req]:

@@ -9,6 +9,7 @@ from sglang_ext.srt.compat.api import (
     LogprobResult,
     ScheduleBatch,
     Scheduler,
+    forget_candidate_rows,
     get_serving,
     wrap_delayed_sample,
 )
@@ -23,6 +24,7 @@ def prepare_prefill(original: Original, batch: ScheduleBatch) -> None:
     """Have SGLang bring the rows that we score to its head, for this one pass."""
     for req in filter(logprobs_of, batch.reqs):
         req.logprob_start_len = start = wanted_from(req)
+        forget_candidate_rows(req)
         if start >= 0:
             req.ext_state.logprobs.weight_versions.add(get_serving().weight_version)
         batch.return_logprob |= 0 <= start < req.extend_end
@@ -61,7 +63,7 @@ def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[Log
         return original(processor, **call)
     step.prompts_scored = True
     states, head, metadata = call["pruned_states"], call["lm_head"], call["logits_metadata"]
-    get_logits, groups = call["get_logits_fn"], prompts.groups(states.device)
+    get_logits, groups = call["get_logits_fn"], prompts.groups(states)
     others = step.plan.negatives.pair(states) if step.plan.negatives else None
 
     owner = get_logits.__self__

@@ -51,7 +51,8 @@ def _fail_if_ignored(manager: TokenizerManager, recv_obj: Any, row: int, asked: 
         return
     if reason is None:
         manager.abort_request(recv_obj.rids[row])
-    keys = ", ".join(sorted(asked.params.model_fields_set))
+    logprobs = asked.message.logprobs
+    keys = ", ".join(sorted(asked.params.model_fields_set)) or (logprobs and logprobs.only_ours)
     recv_obj.finished_reasons[row] = {
         "type": "abort",
         "message": f"{keys} cannot be served: {_LACKS_PLUGIN}",
@@ -96,6 +97,10 @@ def add_logprobs(
     as_arrays, origin = state.obj.ext_asked.params.logprob_arrays, state.obj.ext_origin
     if origin.in_pieces and not finished:
         return
+    if origin.vllm and finished and received(state).prompt:
+        origin.vllm.arrays[meta_info["id"]] = logprob_arrays.prompt_of(state, origin.vllm.top_k)
+    if state.obj.ext_asked.rows:
+        token_ids_logprob = []  # SGLang asks only whether there are any
     if not as_arrays or origin.openai:
         tokenizer = manager.tokenizer if return_text_in_logprobs and not origin.openai else None
         lazy = origin.in_pieces and not logprob_lists.are_recorded(manager)

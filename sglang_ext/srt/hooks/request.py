@@ -1,12 +1,13 @@
 """The tokenizer manager, as a request comes in."""
 
+from dataclasses import replace
 from typing import Any
 
 from sglang_ext import params
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import REQUEST_KEY
-from sglang_ext.srt.managers.tokenizer import message, router, validation
+from sglang_ext.srt.managers.tokenizer import candidate_rows, message, router, validation
 from sglang_ext.srt.managers.tokenizer.req_state import Asked
 from sglang_ext.srt.managers.tokenizer.score_service import Scorer
 
@@ -26,12 +27,15 @@ def normalize(original: Original, obj: GenerateReqInput) -> None:
     router.add_keys(obj, router.take_keys(obj))
     original(obj)
     validation.check_batch_lengths(obj)
+    candidate_rows.check_batch(obj)
 
 
 def pick(original: Original, batch: GenerateReqInput, index: int) -> GenerateReqInput:
     """Like SGLang's own fields, a batch's origin is one for all prompts, or a list."""
     obj, origin = original(batch, index), batch.ext_origin
     obj.ext_origin = origin[index] if isinstance(origin, list) else origin
+    if listed := obj.ext_origin.candidates:
+        obj.ext_origin = replace(origin, candidates=listed._replace(lists=listed.lists[index]))
     return obj
 
 
@@ -67,7 +71,9 @@ def tokenized(
     custom, origin = request.sampling_params.custom_params, obj.ext_origin
     keys = origin.params or params.parse(custom)
     validation.check_request(obj, request, keys, manager.model_config)
+    rows = candidate_rows.resolve(obj, request, manager.model_config)
     if keys is not params.DEFAULTS or request.return_logprob or origin.budget_tokens:
-        obj.ext_asked = Asked(keys, asked := message.build(keys, origin, request, manager))
+        asked = message.build(keys, origin, rows, request, manager)
+        obj.ext_asked = Asked(keys, asked, rows)
         request.sampling_params.custom_params = (custom or {}) | {REQUEST_KEY: asked.encode()}
     return request

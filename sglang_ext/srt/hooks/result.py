@@ -5,6 +5,7 @@ from typing import Any
 from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import RESULT_KEY
+from sglang_ext.srt.managers.scheduler import hidden_states
 from sglang_ext.srt.managers.scheduler.req_state import is_shadow, logprobs_of
 from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
@@ -58,4 +59,7 @@ def send(original: Original, streamer: Any, reqs: list[Req]) -> dict[str, list[A
         req.ext_state and req.ext_state.take_result(req.output_ids, req.send_token_offset, limits)
         for req in reqs
     ]
+    replies = getattr(streamer.send_to_detokenizer, "socket", True) is not None
+    for req, result in zip(reqs, results, strict=True):
+        hidden_states.send_ahead(req, result, replies)
     return info | {RESULT_KEY: results} if any(results) else info

@@ -4,27 +4,34 @@ import json
 from contextvars import ContextVar
 from typing import Any
 
-from fastapi import Request
+from fastapi import Request, Response
 
 from sglang_ext import params
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager, http_server
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.tokenizer import (
+    candidate_rows,
     forced_closes,
     json_pieces,
     openai,
     openai_logprobs,
     router,
     routes,
+    vllm_format,
 )
 from sglang_ext.srt.managers.tokenizer.chats import ChatOptions
-from sglang_ext.srt.managers.tokenizer.req_state import NO_ORIGIN, Origin
+from sglang_ext.srt.managers.tokenizer.req_state import NO_ORIGIN, Listed, Origin, VllmPrompts
 from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
 _grpc_body: ContextVar[bytes] = ContextVar("grpc_body")
+_candidates: ContextVar[Listed | None] = ContextVar("candidates", default=None)
 
 
 def check_generate(original: Original, body: Any) -> str | None:
+    """The last place that sees the fields which SGLang drops."""
+    if len(listed := candidate_rows.given(body)) > 1:
+        return f"{listed[0].field} cannot be combined with {listed[1].field}"
+    _candidates.set(listed[0] if listed else None)
     if isinstance(body, dict):
         dropped = body.keys() - GenerateReqInput.__dataclass_fields__.keys()
         keys = {key: body[key] for key in dropped}
@@ -39,8 +46,9 @@ def check_generate(original: Original, body: Any) -> str | None:
 async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
     if (call := router.scoring_call(obj)) is not None:
         return await routes.answer(request, call)
-    obj.ext_origin = Origin(in_pieces=bool(obj.return_logprob and not obj.stream))
-    if obj.ext_origin.in_pieces:
+    in_pieces = bool(obj.return_logprob and not obj.stream)
+    obj.ext_origin = Origin(in_pieces=in_pieces, candidates=_candidates.get())
+    if in_pieces:
         return await json_pieces.with_pieces(original(obj, request))
     return await original(obj, request)
 
@@ -48,7 +56,17 @@ async def handle_generate(original: Original, obj: GenerateReqInput, request: Re
 async def handle_openai(original: Original, route: Any, request: Any, raw_request: Request) -> Any:
     if (body := _grpc_body.get(None)) is not None:
         raw_request._json = json.loads(body)
-    return await _reported(original, route, request, raw_request)
+    if openai.body_of(raw_request).get(vllm_format.KEY) is None:
+        return await _reported(original, route, request, raw_request)
+    raw_request.state.ext_prompts = prompts = VllmPrompts()
+    reply = await _reported(original, route, request, raw_request)
+    tokenizer = route.tokenizer_manager.tokenizer
+    text = (lambda _: None) if tokenizer is None else spelling_of(tokenizer).text
+    if (content := vllm_format.reported(reply, prompts, text)) is None:
+        return reply
+    if body is not None:  # the bridge would take pieces for a stream of events
+        return Response(b"".join(json_pieces.split(content)), media_type="application/json")
+    return json_pieces.response(content)
 
 
 async def handle_grpc(
@@ -71,6 +89,9 @@ def convert_openai(
     origin = openai.adapt(request, raw_request, route.tokenizer_manager.ext_scorer.encoder)
     obj, request = original(route, request, raw_request)
     obj.ext_origin = origin
+    if prompts := openai.noted(raw_request, "ext_prompts"):
+        top_k = openai.body_of(raw_request)[vllm_format.KEY]
+        vllm_format.ask(obj, top_k, prompts, route.tokenizer_manager.model_config.vocab_size)
     return obj, request
 
 
@@ -114,6 +135,8 @@ def generate(
             keys = openai.with_keys(None, openai.body_of(request), manager.ext_scorer.encoder, None)
         router.add_keys(obj, keys)
     replies, closes = original(manager, obj, request), getattr(obj.ext_origin, "closes", None)
+    if prompts := getattr(obj.ext_origin, "vllm", None):
+        replies = vllm_format.in_order(replies, prompts)
     return replies if closes is None else forced_closes.counted(replies, closes)
 
 

@@ -48,6 +48,22 @@ class ScoredItem(Struct, frozen=True):
     pack: PackLayout | None = None
 
 
+class Mailbox(NamedTuple):
+    """Where a request's hidden states go: a socket's path, and their label."""
+
+    address: str
+    ticket: str
+
+
+class CandidateRows(Struct, frozen=True):
+    """Of a generation request."""
+
+    field: str  # the one that asked for them
+    count: int  # one for each scored token
+    ids: bytes  # int32, padded to one length
+    is_sglangs: bool  # it has them too, and can score them where we cannot
+
+
 class LogprobRequest(Struct, frozen=True):
     start: int = -1  # SGLang's `logprob_start_len`
     top_k: int = 0
@@ -57,6 +73,21 @@ class LogprobRequest(Struct, frozen=True):
     entropy: bool = False
     ranks: bool = False
     item: ScoredItem | None = None
+    hidden_states: Mailbox | None = None
+    rows: CandidateRows | None = None
+    vllm_top_k: int | None = None  # for the prompt alone, with ranks
+
+    @property
+    def only_ours(self) -> str | None:
+        """What it asks for that SGLang's own logprobs lack."""
+        uses = {
+            "logprob_arrays and scoring": self.as_arrays,
+            "prompt_logprobs": self.vllm_top_k is not None,
+            "prompt_temperature": self.prompt_temperature != 1,
+        }
+        if self.rows is not None:
+            uses[self.rows.field] = not self.rows.is_sglangs
+        return next((name for name, used in uses.items() if used), None)
 
 
 class GuidanceRequest(Struct, frozen=True):
@@ -102,8 +133,8 @@ class ExtRequest(Struct, frozen=True):
     @property
     def needs_plugin(self) -> bool:
         """Whether a scheduler without the plugin would give a wrong reply."""
-        arrays, budget = self.logprobs and self.logprobs.as_arrays, self.budget
-        return bool(arrays or self.guidance or self.remasking or (budget and not budget.optional))
+        ours, budget = self.logprobs and self.logprobs.only_ours, self.budget
+        return bool(ours or self.guidance or self.remasking or (budget and not budget.optional))
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

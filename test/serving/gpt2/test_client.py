@@ -43,12 +43,6 @@ def test_lambada(server):
     assert float(plain[1]) == pytest.approx(35.736, abs=2e-3)
 
 
-def test_the_distillation_example(server):
-    output = run_program("examples/distillation.py", f"--teacher {server.url}")
-    first, second, third = map(float, re.findall(r"top 20 is (\S+)", output))
-    assert first > second > third > 0
-
-
 def test_a_connection_serves_many_calls(server):
     with proxy(server.url) as relay:
         for _ in range(3):

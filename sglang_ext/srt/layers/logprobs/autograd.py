@@ -124,4 +124,5 @@ def logprobs(
         out = out._replace(candidate_logprobs=None)
     # Copies, so that a caller may reshape them and change them in place.
     dense = torch.contiguous_format
-    return Logprobs(*(part if part is None else part.clone(memory_format=dense) for part in out))
+    copies: Any = [part if part is None else part.clone(memory_format=dense) for part in out]
+    return Logprobs(*copies)

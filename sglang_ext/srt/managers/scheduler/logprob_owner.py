@@ -15,8 +15,9 @@ def decide(req: Req, asked: LogprobRequest, capabilities: Capabilities) -> str |
     """Take as much as this server allows, or say why the request fails."""
     selector = "an input_candidate_selector" if picks_own_candidates(req) else None
     if conflict := capabilities.logprob_conflict or selector:
-        refusal = f"logprob_arrays and scoring cannot be combined with {conflict}"
-        return refusal if asked.as_arrays else None
+        return asked.only_ours and f"{asked.only_ours} cannot be combined with {conflict}"
+    if asked.rows and asked.rows.count != (scored := len(req.origin_input_ids) - asked.start - 1):
+        return f"{asked.rows.field} needs lists for the {scored} tokens that the model scores"
     generates = req.sampling_params.max_new_tokens != 0
     conflict = capabilities.output_conflict if generates else None
     if conflict and (asked.entropy or asked.ranks):

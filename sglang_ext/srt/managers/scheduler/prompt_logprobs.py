@@ -27,6 +27,7 @@ from sglang_ext.srt.managers.scheduler.req_state import (
     is_shadow,
     logprobs_of,
 )
+from sglang_ext.wire import BFLOAT16
 
 # For each pruned state, the unconditional stream's state [R, H], and the guidance scale [R].
 Others = tuple[Tensor, Tensor]
@@ -41,20 +42,26 @@ class Span(NamedTuple):
     rows: np.ndarray  # in SGLang's pruned states
 
     def candidate_ids(self) -> np.ndarray:
-        if (item := self.asked.item) is not None and item.candidate_ids is not None:
-            each = np.frombuffer(item.candidate_ids, np.int32)
-            return each.reshape(len(self.scores.positions), -1)[self.place]
+        item, rows = self.asked.item, self.asked.rows
+        if (each := rows.ids if rows else item.candidate_ids if item else None) is not None:
+            return np.frombuffer(each, np.int32).reshape(len(self.scores.positions), -1)[self.place]
         shared = np.array(self.asked.candidate_ids, np.int32)
         return np.broadcast_to(shared, (len(self.rows), len(shared)))
+
+
+class Shape(NamedTuple):
+    wanted: Wanted
+    guided: bool
+    candidates: int
+    hidden_states: bool
 
 
 class Group:
     """Spans that want results of one shape, and so share a call. Usually that is all of them."""
 
-    def __init__(
-        self, spans: list[Span], wanted: Wanted, guided: bool, device: torch.device
-    ) -> None:
-        self.spans, self.wanted, self.guided = spans, wanted, guided
+    def __init__(self, spans: list[Span], shape: Shape, states: Tensor) -> None:
+        self.spans, self.wanted, self.guided = spans, shape.wanted, shape.guided
+        device, self.kept_states = states.device, states if shape.hidden_states else None
         self.rows = np.concatenate([span.rows for span in spans])
         targets = np.concatenate([span.scores.token_ids[span.place] for span in spans])
         self.row_indices, self.targets = to_device(np.stack([self.rows, targets]), device)
@@ -76,12 +83,20 @@ class Group:
             for name, part in parts.items()
             if part is not None
         }
+        if self.kept_states is not None:
+            tensors["hidden_states"] = self.kept_states.index_select(0, self.row_indices)
         return Result(partial(_store, self.spans), tensors)
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy()
 
 
 def _store(spans: list[Span], copies: dict[str, Tensor]) -> None:
     for name, copy in copies.items():
-        array, row = copy.numpy(), 0
+        array, row = _as_array(copy), 0
         for _, scores, place, rows in spans:
             part, length = array[row : row + len(rows)], len(scores.positions)
             if len(part) == length:
@@ -105,7 +120,7 @@ class PromptLogprobs:
                 batch.reqs, batch.extend_lens, batch.extend_logprob_start_lens, strict=False
             )
         )
-        self._shapes: dict[tuple[Wanted, bool, int], list[Span]] = defaultdict(list)
+        self._shapes: dict[Shape, list[Span]] = defaultdict(list)
         for rows in ours:
             if not is_shadow(rows.req):
                 self._add(rows, batch.model_config.vocab_size)
@@ -128,13 +143,14 @@ class PromptLogprobs:
                 asked, scores, place, scores.positions[place] + (first_row - first_position)
             )
             wanted = Wanted(asked.top_k, asked.entropy, asked.ranks)
-            guided = state.guided and state.is_item
-            self._shapes[wanted, guided, span.candidate_ids().shape[1]].append(span)
+            if asked.vllm_top_k is not None:
+                wanted = Wanted(max(asked.top_k, asked.vllm_top_k), asked.entropy, True)
+            guided, candidates = state.guided and state.is_item, span.candidate_ids().shape[1]
+            self._shapes[Shape(wanted, guided, candidates, bool(asked.hidden_states))].append(span)
 
-    def groups(self, device: torch.device) -> list[Group]:
-        """Call it on the stream of the forward pass."""
-        shapes = self._shapes.items()
-        return [Group(spans, wanted, guided, device) for (wanted, guided, _), spans in shapes]
+    def groups(self, states: Tensor) -> list[Group]:
+        """Call it on the stream of the forward pass, with the head's input."""
+        return [Group(spans, shape, states) for shape, spans in self._shapes.items()]
 
     def stores(self) -> list[Store]:
         return [partial(_store, spans) for spans in self._shapes.values()]

@@ -23,6 +23,13 @@ def no_tokens(top_k: int, candidates: int) -> Arrays:
     return record_layout.unpack(bytearray(), top_k, candidates)
 
 
+def prompt_of(state: ReqState, top_k: int) -> Arrays:
+    """Every field of the scored prompt tokens. The scheduler may have had a larger k."""
+    prompt = received(state).prompt
+    arrays = no_tokens(top_k, shape_of(state)[1]) | (prompt.arrays if prompt else {})
+    return arrays | {name: arrays[name][:, :top_k] for name in ("top_ids", "top_logprobs")}
+
+
 def output_from(state: ReqState, start: int) -> Arrays:
     """Every field of the output tokens from `start` on."""
     top_k, candidates = shape_of(state)
@@ -61,6 +68,7 @@ def reply(state: ReqState, start: int) -> dict[str, Any]:
         "top_ids": top_k > 0,
         "top_logprobs": top_k > 0,
         "candidate_logprobs": candidates > 0
+        or state.obj.ext_asked.rows is not None
         or (item is not None and item.candidate_ids is not None),
         "entropy": params.return_entropy,
         "ranks": params.return_ranks,
@@ -74,12 +82,13 @@ def reply(state: ReqState, start: int) -> dict[str, Any]:
 
     held = received(state)
     if not held.prompt_reply:
-        scored = {} if held.prompt is None else held.prompt.arrays
-        held.prompt_reply = half(no_tokens(top_k, candidates) | scored)
+        held.prompt_reply = half(scored := prompt_of(state, top_k))
         if item is not None and (prompt := held.prompt) is not None:
             greedy = scored["argmax"] == scored["token_ids"]
             held.prompt_reply["is_greedy"] = greedy if item.pack else bool(greedy.all())
             held.prompt_reply["weight_version"] = prompt.weight_version
+            if origin.hidden_states:
+                held.prompt_reply["hidden_states"] = scored["hidden_states"]
             if prompt.pack_limits is not None:
                 held.prompt_reply |= {"packed": prompt.packed, "limits": tuple(prompt.pack_limits)}
     return {"prompt": held.prompt_reply, "output": half(output_from(state, start))}

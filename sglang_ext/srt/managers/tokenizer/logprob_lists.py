@@ -14,8 +14,8 @@ from sglang_ext.srt.managers.tokenizer.json_pieces import LazyList, row_slices
 from sglang_ext.srt.managers.tokenizer.logprob_arrays import (
     Arrays,
     finite,
-    no_tokens,
     output_from,
+    prompt_of,
     shape_of,
 )
 from sglang_ext.srt.managers.tokenizer.req_state import received
@@ -34,8 +34,14 @@ class _Texts(dict[int, str]):
 _texts_of = lru_cache(maxsize=1)(_Texts)
 
 
-def _triples(logprobs: np.ndarray, ids: np.ndarray, tokenizer: Any) -> list[Any]:
-    """SGLang's `(logprob, id, text)`, nested as the arrays are."""
+def _triples(
+    tokenizer: Any, logprobs: np.ndarray, ids: np.ndarray, lengths: np.ndarray | None = None
+) -> list[Any]:
+    """SGLang's `(logprob, id, text)`, nested as the arrays are. Rows may have `lengths`."""
+    if lengths is not None:
+        kept = np.arange(logprobs.shape[1]) < lengths[:, None]
+        flat = iter(_triples(tokenizer, logprobs[kept], ids[kept]))
+        return [list(islice(flat, length)) or None for length in lengths.tolist()]
     flat_ids = np.broadcast_to(ids, logprobs.shape).ravel().data
     texts = repeat(None) if tokenizer is None else map(_texts_of(tokenizer).__getitem__, flat_ids)
     triples = zip(finite(logprobs).ravel().data, flat_ids, texts, strict=False)
@@ -47,16 +53,14 @@ def _triples(logprobs: np.ndarray, ids: np.ndarray, tokenizer: Any) -> list[Any]
 class _Table(LazyList):
     """A nested list of triples after the members of `start`, which never exists whole."""
 
-    def __init__(
-        self, start: list[Any], logprobs: np.ndarray, ids: np.ndarray, tokenizer: Any
-    ) -> None:
-        self.start, self.logprobs, self.tokenizer = start, logprobs, tokenizer
-        self.ids = np.broadcast_to(ids, logprobs.shape)
+    def __init__(self, start: list[Any], tokenizer: Any, *arrays: np.ndarray) -> None:
+        self.start, self.tokenizer, (logprobs, ids, *lengths) = start, tokenizer, arrays
+        self.arrays = logprobs, np.broadcast_to(ids, logprobs.shape), *lengths
 
     def slices(self) -> Iterator[list[Any]]:
         yield self.start
-        for rows in row_slices(self.logprobs):
-            yield _triples(self.logprobs[rows], self.ids[rows], self.tokenizer)
+        for rows in row_slices(self.arrays[0]):
+            yield _triples(self.tokenizer, *(array[rows] for array in self.arrays))
 
 
 @contextmanager
@@ -90,24 +94,27 @@ def fill(state: ReqState, tokenizer: Any, lazy: bool) -> dict[str, LazyList]:
     tables: dict[str, LazyList] = {}
 
     def extend(side: str, arrays: Arrays, nested_top: bool) -> None:
-        lists = {"token": (arrays["logprobs"], arrays["token_ids"])}
+        lists: dict[str, tuple[np.ndarray, ...]] = {}
+        lists["token"] = arrays["logprobs"], arrays["token_ids"]
         if nested_top:
             lists["top"] = arrays["top_logprobs"], arrays["top_ids"]
         if candidates:
             lists["token_ids"] = arrays["candidate_logprobs"], np.array(state.obj.token_ids_logprob)
+        elif side == "input" and (rows := state.obj.ext_asked.rows) and len(rows.ids):
+            lists["token_ids"] = arrays["candidate_logprobs"], rows.ids, rows.lengths
         with _collector_paused():
-            for kind, (logprobs, ids) in lists.items():
+            for kind, parts in lists.items():
                 name = f"{side}_{kind}_logprobs"
-                if lazy and logprobs.ndim > 1:
-                    tables[name] = _Table(getattr(state, name), logprobs, ids, tokenizer)
+                if lazy and parts[0].ndim > 1:
+                    tables[name] = _Table(getattr(state, name), tokenizer, *parts)
                 else:
-                    getattr(state, name).extend(_triples(logprobs, ids, tokenizer))
+                    getattr(state, name).extend(_triples(tokenizer, *parts))
 
     if held.prompt is not None and not held.listed:
         held.listed = True
-        arrays = no_tokens(top_k, candidates) | held.prompt.arrays
+        arrays = prompt_of(state, top_k)
         flat = top_k > 0 and state.obj.return_flat_raw_top_logprobs
-        [(_, first_id, text)] = _triples(np.zeros(1), np.array(held.prompt.first_id), tokenizer)
+        [(_, first_id, text)] = _triples(tokenizer, np.zeros(1), np.array(held.prompt.first_id))
         state.input_token_logprobs.append((None, first_id, text))
         state.input_top_logprobs.append(None)
         state.input_token_ids_logprobs.append(None)

@@ -30,6 +30,7 @@ class ScoreResult(BaseModel):
     ranks: list[int] | BinaryArray | None = None
     input_ids: list[int] | BinaryArray | None = None
     positions: list[int] | BinaryArray | None = None
+    hidden_states: list[list[float]] | BinaryArray | None = None
 
 
 class ScoreUsage(BaseModel):
@@ -46,10 +47,16 @@ class ScoringModel(BaseModel):
     chat_template: str | None
 
 
+class Vocabulary(BaseModel):
+    size: int
+    checksum: str | None
+
+
 class ScoreReply(BaseModel):
     results: list[ScoreResult]
     usage: ScoreUsage
     model: ScoringModel
+    vocabulary: Vocabulary | None = None
 
 
 def description() -> dict[str, Any]:

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from sglang_ext.params import DEFAULTS, Params
 from sglang_ext.srt.compat.api import ReqState
 from sglang_ext.srt.layers.thinking import State
-from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, PromptResult, ScoredItem
+from sglang_ext.srt.managers.io_struct import (
+    ExtRequest,
+    ExtResult,
+    Mailbox,
+    PromptResult,
+    ScoredItem,
+)
 from sglang_ext.srt.managers.tokenizer.spelling import Offsets
 
 
@@ -19,6 +27,31 @@ class _Private:
 
     def __deepcopy__(self, _: object) -> Self:
         return self
+
+
+class Listed(NamedTuple):
+    """Candidates for each position, as a field of `/generate` gave them."""
+
+    field: str
+    lists: Any
+
+
+class Rows(NamedTuple):
+    """The same, checked."""
+
+    field: str
+    ids: np.ndarray  # [scored tokens, the longest list]
+    lengths: np.ndarray
+    is_sglangs: bool
+
+
+@dataclass
+class VllmPrompts:
+    """Takes the scores of the prompts, for a route that was asked for `prompt_logprobs`."""
+
+    top_k: int = 0
+    arrays: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # by request id
+    choices: list[dict[str, np.ndarray] | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +67,12 @@ class Origin(_Private):
     chat: Any = None  # the route's own request, if it takes messages
     budget_tokens: int | None = None  # Anthropic's
     closes: dict[int, int] | None = None  # takes each choice's `thinking_forced`, for the route
+    vllm: VllmPrompts | None = None
+    candidates: Listed | None = None
     # A scoring call has parsed its own fields.
     params: Params | None = None
     item: ScoredItem | None = None
+    hidden_states: Mailbox | None = None
     # Takes the request, and the ids and media that SGLang's processor made. Returns the prompt.
     complete: Callable[[Any, list[int], Any], list[int]] | None = None
 
@@ -50,6 +86,7 @@ class Asked(_Private):
 
     params: Params = DEFAULTS
     message: ExtRequest = field(default_factory=ExtRequest)
+    rows: Rows | None = None
 
 
 NOT_ASKED = Asked()

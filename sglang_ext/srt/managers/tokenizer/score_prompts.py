@@ -44,6 +44,11 @@ class Prompts:
             )
         if request.top_k > self.vocab_size:
             raise ValueError(f"top_k: must not exceed the vocabulary's size, {self.vocab_size}")
+        if request.return_hidden_states and request.guidance_scale != 1:
+            raise ValueError("return_hidden_states cannot be combined with guidance_scale")
+        # The values of each scored token, besides its candidates.
+        self.width = request.top_k
+        self.width += self.manager.model_config.hidden_size * request.return_hidden_states
         self._check_candidates(request.candidate_ids, "candidate_ids")
         shared = request.candidate_ids
         self.shared_candidates: list[int] = [] if shared is None else shared.tolist()
@@ -110,7 +115,7 @@ class Prompts:
         if (sequences := plain_items.read(items, self.encoder, MAX_TOKENS)) is None:
             return False
         if not request.tokenize_only:
-            width = request.top_k + len(self.shared_candidates)
+            width = self.width + len(self.shared_candidates)
             self.tokens, self.values = len(sequences.ids), len(sequences.positions) * width
             _check_size(self.tokens, self.values, 0)
             self._check_length(int(np.diff(sequences.bounds).max()), "")
@@ -130,7 +135,7 @@ class Prompts:
             candidates = len(prompt.token_ids_logprob)
             candidates += 0 if item.candidate_ids is None else item.candidate_ids.shape[1]
             self.tokens += len(encoded.ids)
-            self.values += len(encoded.positions) * (self.request.top_k + candidates)
+            self.values += len(encoded.positions) * (self.width + candidates)
             _check_size(self.tokens, self.values, index)
 
     def _encode(self, item: Item, name: str) -> Encoded:
@@ -227,7 +232,7 @@ def _fed(encoded: Encoded, candidate_ids: bytes | None) -> tuple[np.ndarray, int
 def _check_size(tokens: int, values: int, index: int) -> None:
     for count, limit, what in (
         (tokens, MAX_TOKENS, "tokens"),
-        (values, MAX_VALUES, "values (scored tokens x (top_k + candidates))"),
+        (values, MAX_VALUES, "values (scored tokens x (top_k + candidates + hidden size))"),
     ):
         if count > limit:
             raise TooLarge(f"items[{index}]: takes the call past its limit of {limit} {what}")

@@ -4,7 +4,9 @@ import asyncio
 import sys
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from fastapi import HTTPException, Request
 from sglang_ext import wire
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager, get_schedule
 from sglang_ext.srt.managers.tokenizer.allowance import Allowance
+from sglang_ext.srt.managers.tokenizer.hidden_states import Inbox
 from sglang_ext.srt.managers.tokenizer.score_batches import Part, split_call
 from sglang_ext.srt.managers.tokenizer.score_prompts import Prompt, Prompts
 
@@ -32,6 +35,10 @@ class Link:
         self.image_places = asyncio.Semaphore(_IMAGE_ITEMS_IN_FLIGHT * self.replicas)
         # SGLang turns away what does not fit its queue.
         self.queue_places = Allowance(get_schedule().max_queued_requests or sys.maxsize)
+
+    @cached_property
+    def inbox(self) -> Inbox:
+        return Inbox()
 
     @property
     def replicas(self) -> int:
@@ -79,6 +86,22 @@ class Sender:
 
     async def send(self, part: Part, **fields: Any) -> list[dict[str, Any]]:
         """The `meta_info` of each prompt."""
+        request = self.prompts.request
+        if not request.return_hidden_states:
+            return await self._metas(part, fields)
+        inbox, widen = self.link.inbox, request.encoding == "json"
+        with ExitStack() as held:
+            boxes = [held.enter_context(inbox.mailbox()) for _ in part.prompts]
+            prompts = [
+                prompt._replace(origin=replace(prompt.origin, hidden_states=box))
+                for prompt, box in zip(part.prompts, boxes, strict=True)
+            ]
+            metas = await self._metas(part._replace(prompts=prompts), fields)
+            results = zip(boxes, map(arrays_of, metas), strict=True)
+            await asyncio.gather(*(inbox.collect(*result, widen) for result in results))
+        return metas
+
+    async def _metas(self, part: Part, fields: dict[str, Any]) -> list[dict[str, Any]]:
         fields = self.fields | fields
         fields["sampling_params"] = {"max_new_tokens": 0, "temperature": 0, "custom_params": None}
         if part.replica is not None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from fastapi import Request
 
-from sglang_ext import wire
+from sglang_ext import vocabulary, wire
 from sglang_ext.calls import MAX_BODY_BYTES
 from sglang_ext.protocol import decode
 from sglang_ext.srt.compat.api import OpenAIServingCompletion, TemplateManager, TokenizerManager
@@ -63,7 +63,11 @@ class Scorer:
         }
         if request.encoding == "base64":
             results = await asyncio.to_thread(list, map(wire.encode_arrays, results))
-        return {"results": results, "usage": usage, "model": self._model()}
+        reply = {"results": results, "usage": usage, "model": self._model()}
+        if not scores:
+            checksum = await asyncio.to_thread(vocabulary.checksum, self.manager.tokenizer)
+            reply["vocabulary"] = {"size": prompts.vocab_size, "checksum": checksum}
+        return reply
 
     def _prepare(self, body: object) -> Prompts:
         return Prompts.of(decode(body) if isinstance(body, bytearray) else body, self.encoder)

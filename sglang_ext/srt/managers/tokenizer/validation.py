@@ -14,6 +14,8 @@ from sglang_ext.srt.compat.api import (
     envs,
     own_logprob_fields,
 )
+from sglang_ext.srt.managers.tokenizer.candidate_rows import ROWS
+from sglang_ext.srt.managers.tokenizer.req_state import Rows
 
 _decode_custom = msgspec.msgpack.Decoder(dict[str, CustomParamValue]).decode
 
@@ -53,6 +55,12 @@ def check_request(
     _check_prompt(request, config.vocab_size)
     if request.return_logprob and obj.ext_origin.item is None:
         _check_size(request, config.context_len)
+    vllm, scored = obj.ext_origin.vllm, len(request.input_ids or ()) - 1
+    if vllm and scored * vllm.top_k > MAX_VALUES:
+        raise ValueError(
+            f"prompt_logprobs asks for {vllm.top_k} values at each of {scored} tokens, and the "
+            f"limit is {MAX_VALUES} values"
+        )
     _check_params(params, obj, request)
 
 
@@ -87,18 +95,14 @@ def _check_params(
                 "with return_meta_info"
             )
     if not params.logprob_arrays:
-        for name, asked in {
-            "prompt_temperature": params.prompt_temperature != 1,
-            "return_entropy": params.return_entropy,
-            "return_ranks": params.return_ranks,
-        }.items():
-            if asked:
+        if params.prompt_temperature != 1 and not request.return_logprob:
+            raise ValueError("prompt_temperature needs return_logprob, or prompt_logprobs")
+        for name in "return_entropy", "return_ranks":
+            if getattr(params, name):
                 raise ValueError(f"{name} needs logprob_arrays")
         return
     if not request.return_logprob:
         raise ValueError("logprob_arrays needs return_logprob (logprobs, on the chat route)")
-    if conflict := needs_sglangs_logprobs(request):
-        raise ValueError(f"logprob_arrays cannot be combined with {conflict}")
     flat = obj.return_flat_raw_top_logprobs or obj.return_flat_raw_output_top_logprobs
     if flat and not obj.ext_origin.openai:
         raise ValueError("logprob_arrays cannot be combined with return_flat_raw_top_logprobs")
@@ -117,12 +121,13 @@ def _check_size(request: TokenizedGenerateReqInput, window: int) -> None:
         )
 
 
-def needs_sglangs_logprobs(request: TokenizedGenerateReqInput) -> str | None:
+def needs_sglangs_logprobs(request: TokenizedGenerateReqInput, rows: Rows | None) -> str | None:
     """The field, if any, under which SGLang reads other logprobs than ours."""
     fields = {
         "beam_width": (request.sampling_params.beam_width or 1) > 1,
         "multi_item_delimiter_indices": request.multi_item_delimiter_indices is not None,
         "token_indices_to_pool": request.token_indices_to_pool is not None,
+        f"such uneven {ROWS}": rows is None and getattr(request, ROWS, None) is not None,
         **own_logprob_fields(request),
     }
     return next((name for name, used in fields.items() if used), None)

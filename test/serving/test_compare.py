@@ -1,0 +1,155 @@
+"""`sglang-ext compare`, on tiny models of two widths."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from support.checkpoints import llama2_tokenizer, tiny_llama
+from support.files import load, save
+from support.harness import GPU, child_env, serve, server_flags
+from support.scored import close, pick, random_ids, reference
+
+from sglang_ext.cli import main
+
+ROWS = [{"id": n, "context": [5], "continuation": random_ids(3 + n % 7, n)} for n in range(100)]
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    return tiny_llama(tmp_path_factory.mktemp("narrow"), seed=1, hidden_size=128)
+
+
+@pytest.fixture(scope="module")
+def urls(tiny, narrow, tmp_path_factory):
+    """Of the two models. The second has a copy of its checkpoint, which a test may change."""
+    copy = shutil.copytree(narrow, tmp_path_factory.mktemp("served") / "narrow")
+    with serve(tiny) as first, serve(copy) as second:
+        yield first.url, second.url, copy
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        code = 0
+        try:
+            main(["compare", *map(str, arguments)])
+        except SystemExit as stop:
+            code = stop.code
+        printed = capfd.readouterr()
+        assert code == status, printed.err
+        return printed
+
+    return run
+
+
+def expected_kl(models, context, continuation, k=None):
+    p, q = (np.exp(reference(model, context, continuation)) for model in models)
+    if k:
+        top = np.argsort(-p)[:, :k]
+        p, q = (np.c_[pick(rows, top), 1 - pick(rows, top).sum(1)] for rows in (p, q))
+    return (p * np.log(p / q)).sum(1)
+
+
+def check_output(name, models, k=None):
+    rows = load(name)
+    assert [{key: row[key] for key in ROWS[0]} for row in rows] == ROWS
+    for row in rows[::9]:
+        found, item = row["comparison"], (row["context"], row["continuation"])
+        if not (GPU and k):  # in bf16, another token may be the last of the top k
+            close(found["kl"], expected_kl(models, *item, k))
+        for side, model in zip(("reference", "other"), models, strict=True):
+            close(found[f"{side}_logprobs"], pick(reference(model, *item), item[1]))
+    return np.concatenate([row["comparison"]["kl"] for row in rows])
+
+
+@pytest.mark.each_release
+def test_two_named_models_run_one_after_the_other(tiny, narrow, tmp_path):
+    command = [sys.executable, "-c", "from sglang_ext.cli import main; main()", "compare"]
+    command += [tiny, narrow, "--json", "--output", tmp_path / "out.parquet", *server_flags()]
+    text = "".join(json.dumps(row) + "\n" for row in ROWS)
+    command.append("--other-flags=--chunked-prefill-size 64")
+    found = json.loads(subprocess.check_output(command, input=text, text=True, env=child_env()))
+    each = check_output(tmp_path / "out.parquet", (tiny, narrow))
+    assert (found["exact"], found["tokens"]) == (True, len(each))
+    assert list(found["kl"].values()) == pytest.approx(
+        [each.mean(), *np.quantile(each, [0.5, 0.99, 1])]
+    )
+
+
+def test_the_lower_bound(run, urls, tiny, narrow):
+    save("in.jsonl", ROWS)
+    printed = run(*urls[:2], "in.jsonl", "--top-k", 3, "--output", "bound.jsonl")
+    assert "a lower bound, from the reference's top 3" in printed.out
+    assert "exact" in run(*urls[:2], "bound.jsonl", "--output", "exact.jsonl").out
+    bound = check_output("bound.jsonl", (tiny, narrow), k=3)
+    assert (bound < check_output("exact.jsonl", (tiny, narrow))).all()
+    same = json.loads(run(urls[0], urls[0], "in.jsonl", "--top-k", 1000, "--json").out)
+    assert same["kl"]["max"] < 1e-4 and not same["exact"]
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_head_that_is_not_the_servers_gives_the_bound(run, urls, tiny, narrow, side):
+    save("in.jsonl", ROWS)
+    weights = urls[2] / "model.safetensors"
+    kept = weights.rename("kept")
+    try:
+        if side == 1:
+            tiny_llama(urls[2], seed=2, hidden_size=128)
+        printed = run(*urls[:2][::side], "in.jsonl", "--json", "--output", "out.jsonl")
+    finally:
+        kept.replace(weights)
+    assert not json.loads(printed.out)["exact"] and "lower bound" in printed.err
+    check_output("out.jsonl", (tiny, narrow)[::side], k=100)
+
+
+def test_pairs_long_rows_bad_rows_and_the_page(run, urls, tiny, narrow):
+    long, encode = random_ids(600, 0), transformers.AutoTokenizer.from_pretrained(tiny).encode
+    rows = [{"prompt": "a", "chosen": "<b>é", "rejected": "no"}, {"text": [5000]}, {"text": long}]
+    save("in.jsonl", rows)
+    assert "line 2" in run(*urls[:2], "in.jsonl", status=1).err
+    flags = "--skip-errors --stride 100 --output out.jsonl --html page.html"
+    assert "1 rows skipped" in run(*urls[:2], "in.jsonl", *flags.split()).out
+    pair, bad, cut = load("out.jsonl")
+    chosen = expected_kl((tiny, narrow), encode("a"), encode("<b>é"))
+    close(pair["chosen_comparison"]["kl"], chosen)
+    assert bad["comparison"] is None and "5000" in bad["comparison_error"]
+    close(cut["comparison"]["kl"][-88:], expected_kl((tiny, narrow), long[87:512], long[512:]))
+
+    page = Path("page.html").read_text()
+    assert "<b>" not in page and "Divergence on in.jsonl" in page
+    shades, notes = zip(
+        *re.findall(r'token s(\d+)[^"]*" data-note="KL (\S+)', page)[:3], strict=True
+    )
+    close(list(map(float, notes)), pair["chosen_comparison"]["kl"][:3], 0.06)
+    assert list(map(int, shades)) == [min(12, int(3 * np.log10(float(n)) + 10)) for n in notes]
+
+
+def test_unequal_tokenizers_are_an_error_before_any_model_loads(run, urls, tiny, tmp_path):
+    save("in.jsonl", ROWS)
+    llama2_tokenizer().save_pretrained(other := shutil.copytree(tiny, tmp_path / "other"))
+    for reference_model in urls[0], tiny:
+        message = run(reference_model, other, "in.jsonl", status=1).err
+        assert "different tokenizers" in message and "Loading" not in message
+
+
+def test_unequal_templates_are_an_error(urls, tiny, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}= {{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant= {% endif %}"
+    other = shutil.copytree(tiny, tmp_path / "other")
+    (other / "chat_template.jinja").write_text(template)
+    row = {"context": [{"role": "user", "content": "a"}], "continuation": "b"}
+    save(tmp_path / "in.jsonl", [row] * 200)
+    command = [Path(sys.executable).with_name("sglang-ext"), "compare", other, urls[0]]
+    done = subprocess.run(
+        [*command, tmp_path / "in.jsonl"], capture_output=True, text=True, env=child_env()
+    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.search("line 1: .* chat templates differ\n$", done.stderr), done.stderr
