@@ -29,11 +29,7 @@ def parse_with_sglangs_flags(
     if args.url:
         parser.error(f"unrecognized arguments: {' '.join(names)} (SGLang's flags need --model)")
     theirs = argparse.ArgumentParser(prog=parser.prog, usage=argparse.SUPPRESS)
-    with (
-        open(os.devnull, "w") as null,
-        _redirected(1, null.fileno()),
-        _redirected(2, null.fileno()),
-    ):
+    with _silenced():
         _server_args().ServerArgs.add_cli_args(theirs)
     known = {name: action for action in theirs._actions for name in action.option_strings}
     for name in names:
@@ -62,17 +58,19 @@ def _server_args() -> Any:
 
 def tokenizer_of(model: str, flags: Sequence[str]) -> Any:
     """The one that its Engine would load."""
-    compat.require()
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--tokenizer-path", default=model)
     parser.add_argument("--revision")
     parser.add_argument("--trust-remote-code", action="store_true")
     own, _ = parser.parse_known_args(flags)
-    with _redirected(1, to=2):
-        from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+    with _silenced():
+        _server_args()
+        from sglang_ext.srt.compat.api import get_tokenizer
 
         return get_tokenizer(
-            own.tokenizer_path, trust_remote_code=own.trust_remote_code, revision=own.revision
+            own.tokenizer_path,
+            trust_remote_code=own.trust_remote_code,
+            tokenizer_revision=own.revision,
         )
 
 
@@ -101,6 +99,17 @@ def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Ite
             raise
         stack.callback(engine.shutdown)
         yield engine
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """SGLang warns of much as it is imported."""
+    with (
+        open(os.devnull, "w") as null,
+        _redirected(1, null.fileno()),
+        _redirected(2, null.fileno()),
+    ):
+        yield
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The flags of `sglang-ext score`, partly shared with `compare`, and the checks that need no model."""
+"""The flags of `sglang-ext score`, some shared with `compare`, and the checks before a run."""
 
 import argparse
 import itertools

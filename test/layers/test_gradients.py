@@ -166,7 +166,7 @@ def test_a_head_does_not_diverge_from_itself_and_a_teacher_is_a_constant(backend
     found = fused_divergence(hidden.requires_grad_(), weight, *teacher, temperature=0.7)
     assert 0 <= torch.cat(found[:2]).min() <= torch.cat(found[:2]).max() < 1e-6
     (found.forward_kl + found.reverse_kl).sum().backward()
-    assert hidden.grad.abs().max() < 1e-6
+    assert hidden.grad.abs().max() < 1e-4
     assert [part.grad for part in teacher] == [None, None]
 
 

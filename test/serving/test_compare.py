@@ -22,7 +22,12 @@ ROWS = [{"id": n, "context": [5], "continuation": random_ids(3 + n % 7, n)} for 
 
 @pytest.fixture(scope="module")
 def narrow(tmp_path_factory):
-    return tiny_llama(tmp_path_factory.mktemp("narrow"), seed=1, hidden_size=128)
+    """It has a chat template of its own."""
+    folder = tmp_path_factory.mktemp("narrow")
+    tiny_llama(folder, seed=1, hidden_size=128)
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace(":", "="))
+    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +82,7 @@ def test_two_named_models_run_one_after_the_other(tiny, narrow, tmp_path):
     text = "".join(json.dumps(row) + "\n" for row in ROWS)
     command.append("--other-flags=--chunked-prefill-size 64")
     found = json.loads(subprocess.check_output(command, input=text, text=True, env=child_env()))
-    each = check_output(tmp_path / "out.parquet", (tiny, narrow))
+    each = check_output(f"{tmp_path}/out.parquet", (tiny, narrow))
     assert (found["exact"], found["tokens"]) == (True, len(each))
     assert list(found["kl"].values()) == pytest.approx(
         [each.mean(), *np.quantile(each, [0.5, 0.99, 1])]
@@ -140,16 +145,6 @@ def test_unequal_tokenizers_are_an_error_before_any_model_loads(run, urls, tiny,
         assert "different tokenizers" in message and "Loading" not in message
 
 
-def test_unequal_templates_are_an_error(urls, tiny, tmp_path):
-    template = "{% for m in messages %}{{ m.role }}= {{ m.content }}</s>{% endfor %}"
-    template += "{% if add_generation_prompt %}assistant= {% endif %}"
-    other = shutil.copytree(tiny, tmp_path / "other")
-    (other / "chat_template.jinja").write_text(template)
-    row = {"context": [{"role": "user", "content": "a"}], "continuation": "b"}
-    save(tmp_path / "in.jsonl", [row] * 200)
-    command = [Path(sys.executable).with_name("sglang-ext"), "compare", other, urls[0]]
-    done = subprocess.run(
-        [*command, tmp_path / "in.jsonl"], capture_output=True, text=True, env=child_env()
-    )
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert re.search("line 1: .* chat templates differ\n$", done.stderr), done.stderr
+def test_unequal_templates_are_an_error(run, urls):
+    save("in.jsonl", [{"context": [{"role": "user", "content": "a"}], "continuation": "b"}] * 200)
+    assert re.search("line 1: .* templates differ\n$", run(*urls[:2], "in.jsonl", status=1).err)

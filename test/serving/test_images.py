@@ -147,7 +147,8 @@ def test_packs_of_text(model):
     found, requests = requests_in(model.server, lambda: model.score(*items))
     for packed, alone in zip(found[:8], model.score(*items[:8]), strict=True):
         close(packed.logprobs, alone.logprobs)
-    assert requests < 8
+    # SGLang serves SmolVLM through transformers, whose attention we do not see.
+    assert (requests < 8) == (model.model.config.model_type == "qwen2_vl")
 
 
 def test_guidance_away_from_no_image(model):

@@ -8,6 +8,7 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 from sglang.srt.mem_cache import common, memory_pool
 from sglang.srt.utils.common import use_intel_amx_backend
+from sglang.srt.utils.hf_transformers import get_tokenizer
 from torch import Tensor
 
 from sglang_ext.srt.compat import targets
