@@ -96,13 +96,15 @@ def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -
 
 def train(weight: torch.Tensor, options: dict[str, Any], rows: int, vocab: int) -> None:
     """A trainer has no warm-up: its first step compiles what its later ones need."""
-    hidden, teacher = weight[:rows].clone().requires_grad_(), weight.new_empty(vocab, 4 * WIDTH)
+    hidden = weight[:rows].clone().requires_grad_()
     options = {name: x[:vocab] if name == "bias" else x for name, x in options.items()}
     targets, weight = torch.zeros(rows, dtype=torch.int64), weight[:vocab]
     fused.fused_logprobs(hidden, weight, targets, **options).logprobs.sum().backward()
     options |= {f"teacher_{name}": value for name, value in options.items()}
-    found = fused_divergence(hidden, weight, teacher[:rows], teacher, **options)
-    found.forward_kl.sum().backward()
+    for width, teachers in (WIDTH, 4 * WIDTH), (32, 32):
+        student, teacher = (hidden[:, :width], weight[:, :width]), weight.new_empty(vocab, teachers)
+        found = fused_divergence(*student, teacher[:rows], teacher, **options)
+        found.forward_kl.sum().backward()
 
 
 def score(weight: torch.Tensor, options: dict[str, Any]) -> None:

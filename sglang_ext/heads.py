@@ -40,10 +40,11 @@ def load_head(
 ) -> LoadedHead:
     """Of a model's name or folder. Only the file that holds the head is fetched."""
     find = partial(
-        cached_file, model, revision=revision, _raise_exceptions_for_missing_entries=False
-    )
+        cached_file, model, revision=revision, _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,  # offline, a missing file looks like one
+    )  # fmt: skip
     if (path := find("config.json")) is None:
-        raise FileNotFoundError(f"{model} has no config.json")
+        raise FileNotFoundError(f"{model} has no config.json, or cannot be reached")
     config = json.loads(Path(path).read_bytes())
     config |= config.get("text_config") or config.get("llm_config") or {}
     files = _files(find, model)

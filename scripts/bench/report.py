@@ -60,6 +60,15 @@ def wide_head() -> Rows:
     return turned([*rows, ["scratch MiB", *(str(run["facts"]["scratch_mib"]) for run in found)]])
 
 
+def training(width: int) -> Rows:
+    found = cases("training", width=width)
+    rows = ratios(found, "{work}")
+    for name in "ours", "TRL", "PyTorch", "Liger":
+        mib = (run["facts"]["scratch_mib"].get(name) for run in found)
+        rows.append([f"scratch MiB, {name}", *("" if n is None else f"{n:,}" for n in mib)])
+    return rows
+
+
 def short_items(cache: bool) -> Rows:
     return turned(ratios(cases("short_items", cache=cache), "{work}, k={k}"))
 
@@ -128,6 +137,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "short items": partial(short_items, False),
     "short items, cached": partial(short_items, True),
     "short rows": lambda: ratios(cases("short_rows"), "k={k}"),
+    "training, 1024": partial(training, 1024),
+    "training, 4096": partial(training, 4096),
+    "hidden states": lambda: ratios(cases("hidden_states"), "{documents} documents"),
     "wide head": wide_head,
     "waits": waits,
     "memory": memory,

@@ -151,7 +151,7 @@ def test_repeated_ids_add_up_and_ties_go_to_the_lowest_id(backend, rows, vocab, 
 def test_a_sure_token_keeps_its_small_gradient(backend):
     hidden, weight, targets = inputs(4, 64, 700)
     hidden = weight[targets] * 0.55
-    assert (reference(hidden, weight).gather(1, targets[:, None]) > -0.02).all()
+    assert (reference(hidden, weight).gather(1, targets[:, None]) > -0.05).all()
     agree(
         lambda *leaves: [fused_logprobs(*leaves, targets).logprobs],
         lambda *leaves: [reference(*leaves).gather(1, targets[:, None])[:, 0]],

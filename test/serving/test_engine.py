@@ -1,6 +1,7 @@
 """The Python Engine, on a model with a softcap and with SGLANG_RETURN_ORIGINAL_LOGPROB."""
 
 import asyncio
+import json
 import os
 from unittest import mock
 
@@ -11,7 +12,7 @@ from scipy.special import log_softmax
 from support.checkpoints import tiny_llama
 from support.harness import BEFORE_1_0, GPU, child_env, generation
 from support.launcher import wait_for_killed_children
-from support.scored import arrays_of, check_arrays, logits, random_ids
+from support.scored import arrays_of, check_arrays, close, head_inputs, logits, random_ids
 
 from sglang_ext import async_score, score
 
@@ -61,18 +62,27 @@ def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
 def test_the_grpc_bridge_drops_no_key(engine):
     from sglang.srt.entrypoints.grpc_bridge import RuntimeHandle
 
-    body, sent = b'{"model": "tiny", "prompt": [5], "guidance_scale": "banana"}', []
-
-    async def ask():
+    async def ask(**keys):
+        body, sent = json.dumps({"model": "tiny", "prompt": [5, 6]} | keys).encode(), []
         handle = RuntimeHandle(
             engine.tokenizer_manager, engine.template_manager, engine.server_args
         )
         await handle._run_openai_request(
             "completion", body, lambda data, **_: sent.append(data), False
         )
+        return sent[0]
 
-    engine.loop.run_until_complete(ask())
-    assert b"guidance_scale: Input should be a valid number" in sent[0]
+    reply = engine.loop.run_until_complete(ask(guidance_scale="banana"))
+    assert b"guidance_scale: Input should be a valid number" in reply
+    assert b"prompt_logprobs must be" in engine.loop.run_until_complete(ask(prompt_logprobs=-2))
+
+
+def test_hidden_states_come_sglangs_way_where_our_socket_is_out_of_reach(engine, models):
+    [direct] = score(engine, ITEMS, return_hidden_states=True)
+    close(direct.hidden_states, head_inputs(models[0], IDS[:8], IDS[8:]))
+    os.unlink(engine.tokenizer_manager.ext_scorer.link.inbox.address)
+    [relayed] = score(engine, ITEMS, return_hidden_states=True)
+    close(relayed.hidden_states, direct.hidden_states)
 
 
 def test_a_list_over_a_limit_is_split(engine, monkeypatch):

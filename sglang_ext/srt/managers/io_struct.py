@@ -14,8 +14,6 @@ from sglang_ext.params import DEFAULTS
 from sglang_ext.srt.layers.thinking import Rules
 
 REQUEST_KEY, RESULT_KEY = "_ext_request", "_ext_result"
-# Hidden states take so many connections, each with a thread at either end that copies them.
-LANES = 4
 
 
 class Struct(msgspec.Struct, frozen=True, omit_defaults=True):

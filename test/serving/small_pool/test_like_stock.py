@@ -8,7 +8,7 @@ import json
 import random
 
 import pytest
-from support.harness import STOCK, serve
+from support.harness import BEFORE_1_0, STOCK, serve
 
 pytestmark = pytest.mark.each_release
 COUNT = 240
@@ -68,6 +68,10 @@ UNREAD = [
     ("/generate", {"text": "a", "logprob_start_len": -5, "top_logprobs_num": -1}),
     ("/v1/chat/completions", {"messages": MESSAGES[0], "top_logprobs": -1, "max_tokens": 2}),
 ]
+ROWS = {
+    "input_ids": [5, 6, 7, 8], "return_logprob": True, "logprob_start_len": 0,
+    "token_ids_logprob_rows": [[1, 9], [], [4]], "sampling_params": CHOICE[0] | {"max_new_tokens": 0},
+}  # fmt: skip
 VARYING = "id", "created", "_at", "time", "_ts", "latency", "cached", "cache_read", "input_tokens"
 
 
@@ -81,6 +85,9 @@ def calls(model):
 
     for route, body in UNREAD:
         yield route, body | {"temperature": 0, "sampling_params": CHOICE[0] | {"max_new_tokens": 2}}
+    if not BEFORE_1_0:
+        yield "/generate", ROWS
+        yield "/generate", ROWS | {"return_text_in_logprobs": True, "top_logprobs_num": 2}
     for route in draw.choices(list(ROUTES), [6, 3, 3, 1, 1, 1], k=COUNT):
         body = some(ROUTES[route][0], 1) | some(ROUTES[route][1], 0.25)
         if route == "/generate":

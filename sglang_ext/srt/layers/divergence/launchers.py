@@ -1,9 +1,11 @@
 """The divergence on a GPU. Each function has its twin in `reference.py`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sglang_ext.srt.layers.divergence import kernels
 from sglang_ext.srt.layers.divergence.sums import Side
@@ -13,6 +15,9 @@ from sglang_ext.srt.layers.logprobs.operands import ceil_div
 
 ROWS = 8192
 _STUDENT_COLUMNS = 128
+# A matmul of one step is no loop. Triton would then pipeline the loop around it, whose buffers do
+# not fit in shared memory.
+_LEAST_WIDTH = 128
 
 
 def sweep(student: Side, teacher: Side) -> Tensor:
@@ -45,7 +50,11 @@ def filler(student: Side, teacher: Side, terms: Tensor) -> Fill:
 
 
 def _dense(side: Side) -> Side:
-    return Side(operands.terms(side.hidden), operands.dense_head(side.head), side.factor)
+    hidden, head, factor = side
+    if (missing := _LEAST_WIDTH - hidden.shape[1]) > 0:
+        hidden, weight = pad(hidden, (0, missing)), pad(head.weight, (0, missing))
+        head = replace(head, weight=weight)
+    return Side(operands.terms(hidden), operands.dense_head(head), factor)
 
 
 def _arguments(

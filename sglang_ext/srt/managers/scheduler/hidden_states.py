@@ -7,7 +7,7 @@ import numpy as np
 import zmq
 
 from sglang_ext.srt.compat.api import Req, get_parallel
-from sglang_ext.srt.managers.io_struct import LANES, ExtResult
+from sglang_ext.srt.managers.io_struct import ExtResult
 
 
 def send_ahead(req: Req, result: ExtResult | None, replies: bool) -> None:
@@ -26,8 +26,7 @@ def send_ahead(req: Req, result: ExtResult | None, replies: bool) -> None:
 @functools.cache
 def _socket(address: str) -> zmq.Socket[bytes]:
     """It never blocks. The receiver's allowance for results bounds what is queued."""
-    socket: zmq.Socket[bytes] = zmq.Context(LANES).socket(zmq.PUSH)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
     socket.sndhwm = socket.linger = 0
-    for _ in range(LANES):
-        socket.connect(f"ipc://{address}")
+    socket.connect(f"ipc://{address}")
     return socket

@@ -18,7 +18,7 @@ import numpy as np
 import zmq
 
 from sglang_ext import wire
-from sglang_ext.srt.managers.io_struct import LANES, Mailbox
+from sglang_ext.srt.managers.io_struct import Mailbox
 
 # So many values are widened by one thread, in a few milliseconds.
 _SLICE_VALUES = 1 << 20
@@ -29,7 +29,7 @@ class Inbox:
         self.folder = tempfile.TemporaryDirectory(prefix="sglang-ext-")
         self.address = os.path.join(self.folder.name, "states")
         self.awaited: dict[str, Future[Any]] = {}
-        socket = zmq.Context(LANES).socket(zmq.PULL)
+        socket = zmq.Context().socket(zmq.PULL)
         socket.bind(f"ipc://{self.address}")
         threading.Thread(target=self._receive, args=[socket], daemon=True).start()
 
