@@ -113,12 +113,13 @@ def ligers(batch: Batch, work: str) -> dict[str, Loss]:
     from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, LigerFusedLinearJSD
 
     cross_entropy, kl = LigerFusedLinearCrossEntropyLoss(), LigerFusedLinearJSD(jsd_beta=0.0)
-    return {
+    losses: dict[str, dict[str, Loss]] = {
         "logprob and entropy": {
             "Liger": partial(cross_entropy, batch.weight, batch.hidden, batch.targets)
         },
         "KL, both passes": {"Liger": partial(kl, *batch[:2], *batch[4:], None)},
-    }.get(work, {})
+    }
+    return losses.get(work, {})
 
 
 def matmuls(batch: Batch, has_teacher: bool, backward: bool) -> None:

@@ -134,8 +134,8 @@ class Comparing:
             references = self.waiting.pop(line)
             self.totals.skipped += line.error is not None
             for name, other in line.results.items():
-                jobs.append(job := (line, name, references[name], other))
-                if not np.array_equal(*(np.asarray(score.input_ids) for score in job[2:])):
+                jobs.append((line, name, references[name], other))
+                if not np.array_equal(jobs[-1][2].input_ids, jobs[-1][3].input_ids):
                     raise ValueError(
                         f"{line.name}: the two models make different tokens of it, so their "
                         "tokenizers or chat templates differ"

@@ -70,7 +70,8 @@ UNREAD = [
 ]
 ROWS = {
     "input_ids": [5, 6, 7, 8], "return_logprob": True, "logprob_start_len": 0,
-    "token_ids_logprob_rows": [[1, 9], [], [4]], "sampling_params": CHOICE[0] | {"max_new_tokens": 0},
+    "token_ids_logprob_rows": [[1, 9], [], [4]],
+    "sampling_params": CHOICE[0] | {"max_new_tokens": 0},
 }  # fmt: skip
 VARYING = "id", "created", "_at", "time", "_ts", "latency", "cached", "cache_read", "input_tokens"
 
