@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
-from support.checkpoints import llama2_tokenizer, tiny_llama
+from support.checkpoints import llama2_tokenizer, tiny_llama, tiny_tokenizer
 from support.files import load, save
 from support.harness import GPU, child_env, serve, server_flags
 from support.scored import close, pick, random_ids, reference
@@ -22,11 +23,13 @@ ROWS = [{"id": n, "context": [5], "continuation": random_ids(3 + n % 7, n)} for 
 
 @pytest.fixture(scope="module")
 def narrow(tmp_path_factory):
-    """It has a chat template of its own."""
+    """Its tokenizer has the same vocabulary, but another chat template, and doubles each x."""
     folder = tmp_path_factory.mktemp("narrow")
     tiny_llama(folder, seed=1, hidden_size=128)
-    template = folder / "chat_template.jinja"
-    template.write_text(template.read_text().replace(":", "="))
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace(":", "=")
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("x", "xx")
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
@@ -75,7 +78,6 @@ def check_output(name, models, k=None):
     return np.concatenate([row["comparison"]["kl"] for row in rows])
 
 
-@pytest.mark.each_release
 def test_two_named_models_run_one_after_the_other(tiny, narrow, tmp_path):
     command = [sys.executable, "-c", "from sglang_ext.cli import main; main()", "compare"]
     command += [tiny, narrow, "--json", "--output", tmp_path / "out.parquet", *server_flags()]
@@ -145,6 +147,11 @@ def test_unequal_tokenizers_are_an_error_before_any_model_loads(run, urls, tiny,
         assert "different tokenizers" in message and "Loading" not in message
 
 
-def test_unequal_templates_are_an_error(run, urls):
-    save("in.jsonl", [{"context": [{"role": "user", "content": "a"}], "continuation": "b"}] * 200)
-    assert re.search("line 1: .* templates differ\n$", run(*urls[:2], "in.jsonl", status=1).err)
+@pytest.mark.parametrize("flags", [[], ["--top-k=2"], ["--top-k=2", "--skip-errors"]])
+@pytest.mark.parametrize(
+    "row", [{"context": [{"role": "user", "content": "a"}], "continuation": "b"}, {"text": "x"}]
+)
+def test_a_row_that_becomes_other_tokens_is_an_error(run, urls, row, flags):
+    save("in.jsonl", [row] * 20)
+    message = run(*urls[:2], "in.jsonl", *flags, status=1).err
+    assert re.search("line 1: .* templates differ\n$", message)

@@ -6,7 +6,6 @@ rows go straight from one model to the other.
 
 import argparse
 import asyncio
-import copy
 import pickle
 import tempfile
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator
@@ -71,7 +70,7 @@ class Comparing:
             other.start(engines)
             if reference.head is not None:
                 other.load_head()
-            second = self._scorer(other, ALTERNATIVES, self.args.html)
+            second = self._scorer(other, ALTERNATIVES, skip_errors=True)  # `_write` judges them
             _wait(self._compare(calls, second), other, reference)
         if not self.totals.tokens:
             raise ValueError("no row could be scored")
@@ -82,8 +81,8 @@ class Comparing:
             self.page.finish(" · ".join(map(str.strip, str(summary).splitlines())))
         return summary
 
-    def _scorer(self, model: Model, top_k: int, html: str | None) -> Scorer:
-        (args := copy.copy(self.args)).html = html
+    def _scorer(self, model: Model, top_k: int, **flags: Any) -> Scorer:
+        args = argparse.Namespace(**vars(self.args) | flags)
         options = {
             "top_k": min(top_k, model.vocab_size),
             "scored_turns": args.scored_turns or "all",
@@ -132,14 +131,15 @@ class Comparing:
         jobs: list[tuple[Line, str, Any, Any]] = []
         for line in lines:
             references = self.waiting.pop(line)
+            if line.error and "candidate_ids: has" in line.error:  # too many lists, or too few
+                raise _other_tokens(line)
+            if line.error and not self.args.skip_errors:
+                raise line.failure
             self.totals.skipped += line.error is not None
             for name, other in line.results.items():
                 jobs.append((line, name, references[name], other))
                 if not np.array_equal(jobs[-1][2].input_ids, jobs[-1][3].input_ids):
-                    raise ValueError(
-                        f"{line.name}: the two models make different tokens of it, so their "
-                        "tokenizers or chat templates differ"
-                    )
+                    raise _other_tokens(line)
         divergences = self._divergences([job[2:] for job in jobs]) if jobs else []
         self._begin()
         if self.page:
@@ -162,11 +162,9 @@ class Comparing:
 
         reference, other = self.reference, self.other
         if reference.head and other.head:
-            rows = (
-                reference.rows(joined(0, "hidden_states")),
-                other.rows(joined(1, "hidden_states")),
-            )
-            kl = measures.exact(rows[0], reference.head, rows[1], other.head)
+            rows = reference.rows(joined(0, "hidden_states"))
+            other_rows = other.rows(joined(1, "hidden_states"))
+            kl = measures.exact(rows, reference.head, other_rows, other.head)
         else:
             top, ids = (self._top(joined(0, name)) for name in ("top_logprobs", "top_ids"))
             kl = measures.lower_bound(top, joined(1, "candidate_logprobs"), ids < other.vocab_size)
@@ -178,10 +176,8 @@ class Comparing:
             return
         self.begun, reference, other = True, self.reference.described, self.other.described
         if self.args.html:
-            title, models = (
-                runs.title_of(self.source),
-                f"{other['name']}, against {reference['name']}",
-            )
+            title = runs.title_of(self.source)
+            models = f"{other['name']}, against {reference['name']}"
             self.page = KlPage(self.args.html, self.other.served, title, models, self.stack)
         if self.writer:
             options = {"--top-k": None if self.other.head else self.top_k}
@@ -189,6 +185,13 @@ class Comparing:
                 "format": 1, "version": version("sglang-ext"), "reference": reference,
                 "model": other, "loaded": None, "options": options,
             })  # fmt: skip
+
+
+def _other_tokens(line: Line) -> ValueError:
+    return ValueError(
+        f"{line.name}: the two models make different tokens of it, so their tokenizers or chat "
+        "templates differ"
+    )
 
 
 def _wait(work: Coroutine[Any, Any, None], *models: Model) -> None:
