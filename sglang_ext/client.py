@@ -2,16 +2,17 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sglang_ext import calls, remote
 from sglang_ext.srt import compat
 
+T = TypeVar("T")
 Reply = dict[str, Any]
 # A server prepares one call while it computes another.
 _CALLS_IN_FLIGHT = 2
@@ -70,7 +71,12 @@ def score(
     work = async_score(
         engine_or_url, _listed(items), api_key=api_key, timeout=timeout, retries=retries, **options
     )
-    return remote.wait(work) if loop is None else loop.run_until_complete(work)
+    return wait(engine_or_url, work)
+
+
+def wait(target: Any, work: Coroutine[Any, Any, T]) -> T:
+    """An Engine answers only on its own event loop."""
+    return remote.wait(work) if isinstance(target, str) else target.loop.run_until_complete(work)
 
 
 async def async_score(

@@ -15,11 +15,14 @@ _OPTIONS = (
 )  # fmt: skip
 
 
+def stamp() -> Record:
+    """How every record begins."""
+    return {"format": 1, "version": version("sglang-ext")}
+
+
 def new(args: argparse.Namespace, columns: Sequence[str], unrecorded_rows: int) -> Record:
     """`unrecorded_rows` are kept from an output that had no record."""
-    return {
-        "format": 1,
-        "version": version("sglang-ext"),
+    return stamp() | {
         "model": None,
         "loaded": _loaded(args),
         "options": _options(args),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_ext import client, remote, vocabulary
+from sglang_ext import client, vocabulary
 from sglang_ext.cli import engine
 from sglang_ext.client import Score
 from sglang_ext.evaluation.served import Local, Remote, Served
@@ -42,8 +42,7 @@ class Model:
 
     def _meet(self, served: Served) -> None:
         send = client.sender(served.target, served.api_key, self.args.retries)
-        wait = remote.wait if self.is_url else served.target.loop.run_until_complete
-        [reply] = wait(client.ask(send, _PROBE, {"tokenize_only": True}))
+        [reply] = client.wait(served.target, client.ask(send, _PROBE, {"tokenize_only": True}))
         if "vocabulary" not in reply:
             raise RuntimeError(f"{self.name} runs a sglang-ext that is too old to be compared")
         self.served, self.described = served, reply["model"]

@@ -10,13 +10,12 @@ import pickle
 import tempfile
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, aclosing
-from importlib.metadata import version
 from typing import IO, Any
 
 import numpy as np
 from tqdm import tqdm
 
-from sglang_ext.cli import runs
+from sglang_ext.cli import record, runs
 from sglang_ext.cli.compare import measures
 from sglang_ext.cli.compare.models import Model
 from sglang_ext.cli.compare.page import ALTERNATIVES, Compared, KlPage
@@ -130,16 +129,17 @@ class Comparing:
     def _write(self, lines: list[Line]) -> None:
         jobs: list[tuple[Line, str, Any, Any]] = []
         for line in lines:
-            references = self.waiting.pop(line)
+            references: dict[str, Any] = self.waiting.pop(line)
+            others: dict[str, Any] = line.results
             if line.error and "candidate_ids: has" in line.error:  # too many lists, or too few
                 raise _other_tokens(line)
             if line.error and not self.args.skip_errors:
                 raise line.failure
             self.totals.skipped += line.error is not None
-            for name, other in line.results.items():
-                jobs.append((line, name, references[name], other))
-                if not np.array_equal(jobs[-1][2].input_ids, jobs[-1][3].input_ids):
+            for name, other in others.items():
+                if not np.array_equal(references[name].input_ids, other.input_ids):
                     raise _other_tokens(line)
+                jobs.append((line, name, references[name], other))
         divergences = self._divergences([job[2:] for job in jobs]) if jobs else []
         self._begin()
         if self.page:
@@ -147,7 +147,7 @@ class Comparing:
                 line.results[name] = Compared(**vars(one), other=other, kl=kl)
             self.page.write(lines)
         for (line, name, one, other), kl in zip(jobs, divergences, strict=True):
-            agrees = self._top(one.top_ids)[:, 0] == self._top(other.top_ids)[:, 0]
+            agrees = one.top_ids[:, 0] == other.top_ids[:, 0]
             found: Any = measures.Comparison(
                 one.token_ids, kl, agrees, one.logprobs, other.logprobs
             )
@@ -181,10 +181,8 @@ class Comparing:
             self.page = KlPage(self.args.html, self.other.served, title, models, self.stack)
         if self.writer:
             options = {"--top-k": None if self.other.head else self.top_k}
-            self.writer.begin({
-                "format": 1, "version": version("sglang-ext"), "reference": reference,
-                "model": other, "loaded": None, "options": options,
-            })  # fmt: skip
+            run = {"reference": reference, "model": other, "loaded": None, "options": options}
+            self.writer.begin(record.stamp() | run)
 
 
 def _other_tokens(line: Line) -> ValueError:

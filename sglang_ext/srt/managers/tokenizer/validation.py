@@ -55,12 +55,8 @@ def check_request(
     _check_prompt(request, config.vocab_size)
     if request.return_logprob and obj.ext_origin.item is None:
         _check_size(request, config.context_len)
-    vllm, scored = obj.ext_origin.vllm, len(request.input_ids or ()) - 1
-    if vllm and scored * vllm.top_k > MAX_VALUES:
-        raise ValueError(
-            f"prompt_logprobs asks for {vllm.top_k} values at each of {scored} tokens, and the "
-            f"limit is {MAX_VALUES} values"
-        )
+    if vllm := obj.ext_origin.vllm:
+        _check_values("prompt_logprobs asks", vllm.top_k, len(request.input_ids or ()) - 1)
     _check_params(params, obj, request)
 
 
@@ -114,10 +110,14 @@ def _check_size(request: TokenizedGenerateReqInput, window: int) -> None:
         tokens = window - prompt
     tokens += max(0, prompt - start) if start >= 0 else 0
     width = request.top_logprobs_num + len(request.token_ids_logprob or ())
+    _check_values("top_logprobs_num and token_ids_logprob ask", width, tokens)
+
+
+def _check_values(who_asks: str, width: int, tokens: int) -> None:
     if tokens * width > MAX_VALUES:
         raise ValueError(
-            f"top_logprobs_num and token_ids_logprob ask for {width} values at each of {tokens} "
-            f"tokens, and the limit is {MAX_VALUES} values"
+            f"{who_asks} for {width} values at each of {tokens} tokens, and the limit is "
+            f"{MAX_VALUES} values"
         )
 
 
