@@ -9,23 +9,12 @@ from typing import Any
 import numpy as np
 
 from bench import engines, models, results
-from bench.engines import Engine, generate
+from bench.engines import Engine
 from bench.paired import in_turns, ratio
-from bench.scoring import IDS
-from sglang_ext import score
+from bench.scoring import IDS, prefill, scored
 
 # Stock makes a Python float of each number, so it gets only a few documents.
 FEW, LIMIT = 2, 1.15
-
-
-def prefill(engine: Any, count: int, **asked: bool) -> Any:
-    sampling = {"max_new_tokens": 1, "temperature": 0}
-    return generate(engine, input_ids=IDS[:count], sampling_params=sampling, **asked)
-
-
-def scored(engine: Any, count: int, **asked: Any) -> Any:
-    items = [{"context": ids[:1], "continuation": ids[1:]} for ids in IDS[:count]]
-    return score(engine, items, **asked)
 
 
 def states(replies: list[Any]) -> np.ndarray:

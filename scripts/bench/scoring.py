@@ -21,8 +21,9 @@ TOP_K, CHECKED = 20, 4
 LIMITS = {"0.6B": 1.3, "8B": 1.1}
 
 
-def prefill(engine: Any) -> Any:
-    return generate(engine, input_ids=IDS, sampling_params={"max_new_tokens": 1, "temperature": 0})
+def prefill(engine: Any, count: int = len(IDS), **asked: bool) -> Any:
+    sampling = {"max_new_tokens": 1, "temperature": 0}
+    return generate(engine, input_ids=IDS[:count], sampling_params=sampling, **asked)
 
 
 def native(engine: Any, k: int, **form: bool) -> Any:
@@ -32,8 +33,9 @@ def native(engine: Any, k: int, **form: bool) -> Any:
     )  # fmt: skip
 
 
-def scored(engine: Any, k: int) -> Any:
-    return score(engine, [{"context": ids[:1], "continuation": ids[1:]} for ids in IDS], top_k=k)
+def scored(engine: Any, count: int = len(IDS), **asked: Any) -> Any:
+    items = [{"context": ids[:1], "continuation": ids[1:]} for ids in IDS[:count]]
+    return score(engine, items, **asked)
 
 
 def values(replies: list[Any]) -> np.ndarray:
@@ -56,8 +58,8 @@ def measure(found: results.Results, shape: str, stock: Engine, ours: Engine, rou
     jobs: dict[str, tuple[Engine, engines.Job]] = {
         "stock, flat, k=20": (stock, partial(native, k=TOP_K, **FLAT)),
         "stock, k=0": (stock, partial(native, k=0)),
-        "score, k=0": (ours, partial(scored, k=0)),
-        "score, k=20": (ours, partial(scored, k=TOP_K)),
+        "score, k=0": (ours, partial(scored, top_k=0)),
+        "score, k=20": (ours, partial(scored, top_k=TOP_K)),
         "our lists, k=20": (ours, partial(native, k=TOP_K)),
     }
     expected, *others = (engine.result(job, values) for engine, job in jobs.values())
