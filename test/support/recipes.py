@@ -14,10 +14,10 @@ def follow(page, heading, url, prelude=""):
     """Run a section's blocks in a folder that has the examples. Each must print what it says."""
     shutil.copytree(ROOT / "examples", "examples")
     section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
-    printed, section = None, section.replace("http://localhost:30000", url)
+    printed, section = "", section.replace("http://localhost:30000", url)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
         if language == "text":
-            assert printed in (code, None)
+            assert printed == code
             continue
         command = [sys.executable, "-c", prelude + code]
         if language == "sh":
