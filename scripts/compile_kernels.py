@@ -29,6 +29,7 @@ from sglang_ext.srt.layers import (
     guidance,
     remasking,
 )
+from sglang_ext.srt.layers.attention.cached import attend_cached
 from sglang_ext.srt.layers.logprobs import fused, operands, records
 from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
 
@@ -83,6 +84,16 @@ class AbsentCard:
         return lambda *call: None
 
 
+def canvas() -> remasking.Canvas:
+    return remasking.Canvas(torch.zeros(65, 4100, dtype=torch.int32), BLOCK, 7)
+
+
+def attend_blocks(rows: int, block: int, width: int, dtype: torch.dtype) -> None:
+    q, pool = (torch.empty(*shape, width, dtype=dtype) for shape in ((rows, block, 8), (9, 2)))
+    slots = torch.zeros(rows, dtype=torch.int64)
+    attend_cached(q, pool, pool, canvas().table, slots, slots, 1.0)
+
+
 def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -> None:
     fused.warm_up(weight, **options)
     records.warm_up(VOCAB, "cpu", speculative=True)
@@ -91,7 +102,10 @@ def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -
     guidance.warm_up(VOCAB, "cpu")
     table.warm_up(VOCAB, NODES)
     accepted_rows(torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32), 1)
-    remasking.warm_up(VOCAB, BLOCK, 7, "cpu", torch.float32)
+    canvas().warm_up(VOCAB)
+    for block, width in (BLOCK, 128), (32, 128), (32, 256):
+        for rows in 1, 256:
+            attend_blocks(rows, block, width, weight.dtype)
 
 
 def train(weight: torch.Tensor, options: dict[str, Any], rows: int, vocab: int) -> None:
@@ -154,10 +168,8 @@ def decode(table: BudgetTable, requests: int, k: int) -> None:
     table.force(logits, integers(len(logits)), jobs, DraftTree(links, links))
     table.commit(jobs, *kept)
 
-    settings = remasking.Settings(remasking.STRATEGIES[1], 2, 0.9, 0.3, 0.7, k, 0.9, 0)
-    tokens = integers(requests, BLOCK)
-    step = remasking.Unmasker([settings] * requests, 7, "cpu")
-    step(torch.empty(tokens.numel(), VOCAB), tokens, tokens == 0, integers(requests), tokens)
+    blocks = canvas()
+    blocks.step(blocks.lay_out(requests), torch.empty(requests * BLOCK, VOCAB))
 
 
 def take_gpu_paths(card: AbsentCard) -> None:
@@ -204,6 +216,7 @@ def main() -> None:
     pack(weight)
     for requests, k in (1, 1), (3, 0), (16, 16), (33, 200):
         decode(table, requests, k)
+        attend_blocks(requests, BLOCK, 128, weight.dtype)
     if card.loaded:
         raise SystemExit(f"\nThe warm-up left out variants of {', '.join(card.loaded)}")
     print("\nNo kernel compiles after the warm-up.")

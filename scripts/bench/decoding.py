@@ -179,7 +179,10 @@ def main() -> None:
         if args.speculative:
             options |= speculation(models.write_model(Path(folder, "draft"), args.shape, layers=2))
         options |= args.engine
-        kinds = {"ours": (False, options), "stock": (True, options)}
+        kinds: dict[str, tuple[bool, dict[str, Any]]] = {
+            "ours": (False, options),
+            "stock": (True, options),
+        }
         if GPU:  # SGLang 0.5.23 has no strict thinking on the CPU
             kinds["strict"] = True, options | STRICT
         sides = {

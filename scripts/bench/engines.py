@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -33,19 +34,23 @@ def generate(engine: Any, **fields: Any) -> list[dict[str, Any]]:
     return reply
 
 
-def _schedule(*args: Any, **kwargs: Any) -> None:
+def _schedule(prepare: Callable[[], None] | None, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_loader import loader
 
     loader.initialize_dummy_weights = models.seed_weights
+    if prepare:
+        prepare()
     run_scheduler_process(*args, **kwargs)
 
 
-def _serve(pipe: Connection, stock: bool, options: dict[str, Any]) -> None:
+def _serve(
+    pipe: Connection, stock: bool, prepare: Callable[[], None] | None, options: dict[str, Any]
+) -> None:
     os.environ["SGLANG_EXT_DISABLE"] = str(int(stock))
     from sglang.srt.entrypoints import engine as entry
 
-    entry.Engine.run_scheduler_process_func = staticmethod(_schedule)
+    entry.Engine.run_scheduler_process_func = staticmethod(partial(_schedule, prepare))
     engine = entry.Engine(**options)
     engine.freeze_gc()  # as `launch_server` does
     while (message := pipe.recv()) is not None:
@@ -65,12 +70,14 @@ def _release(_: Any) -> str:
 
 
 class Engine:
-    """It starts in the background.
+    """It starts in the background, and its scheduler first calls `prepare`.
 
     The prefix cache is off. Flushing it would free the allocator's memory before every run.
     """
 
-    def __init__(self, model: str, stock: bool, **options: Any) -> None:
+    def __init__(
+        self, model: str, stock: bool, prepare: Callable[[], None] | None = None, **options: Any
+    ) -> None:
         settings = {
             "model_path": model, "load_format": "dummy", "max_total_tokens": 24000,
             "max_running_requests": 256, "random_seed": 0, "sleep_on_idle": True,
@@ -78,23 +85,22 @@ class Engine:
         }  # fmt: skip
         spawn = multiprocessing.get_context("spawn")
         self.pipe, theirs = spawn.Pipe()
-        self.process = spawn.Process(target=_serve, args=(theirs, stock, settings | options))
+        self.process = spawn.Process(
+            target=_serve, args=(theirs, stock, prepare, settings | options)
+        )
         self.process.start()
         theirs.close()
 
-    def result(self, job: Job, digest: Callable[[Any], Any]) -> Any:
-        """`digest` of what the job returns."""
+    def run(self, job: Job, digest: Callable[[Any], Any] | None = None) -> tuple[float, Any]:
+        """The milliseconds from the job's call to its reply, and `digest` of what it returns."""
         self.pipe.send((job, digest))
-        return self.pipe.recv()[1]
+        return self.pipe.recv()
+
+    def result(self, job: Job, digest: Callable[[Any], Any]) -> Any:
+        return self.run(job, digest)[1]
 
     def timed(self, job: Job) -> Run:
-        """From the job's call to its reply."""
-
-        def run() -> float:
-            self.pipe.send((job, None))
-            return self.pipe.recv()[0]
-
-        return run
+        return lambda: self.run(job)[0]
 
     def release(self) -> str:
         return self.result(_release, str)

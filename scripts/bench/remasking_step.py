@@ -1,9 +1,8 @@
-"""The denoising step alone on a GPU, beside one read of the logits. A plain loop checks it."""
+"""The denoising step alone on a GPU, beside one read of the logits, its twin and FlashInfer."""
 
 import argparse
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from bench import results
 from bench.paired import DEVICE, in_turns, ratio, timed
-from sglang_ext.srt.layers.remasking import STRATEGIES, Settings, Unmasker
+from sglang_ext.srt.layers.remasking import STRATEGIES, Settings, Unmasker, reference
+from sglang_ext.srt.layers.remasking.settings import upload
 
 REQUESTS, BLOCK, VOCAB, MASK_ID = 128, 4, 151936, 151669
 # A batch's (top_k, top_p) pairs, and the most reads of the logits that its step may cost.
@@ -46,74 +46,53 @@ def make_requests(filters: Sequence[tuple[int, float]]) -> list[Settings]:
     ]
 
 
-def filtered(scaled: Tensor, request: Settings) -> Tensor:
-    """The probabilities under which a request's confidence and entropy are taken."""
-    if request.top_k > 1:
-        scaled = scaled.masked_fill(scaled < scaled.topk(request.top_k).values[:, -1:], -math.inf)
-    probs = scaled.softmax(1)
-    if request.top_p < 1:
-        best = probs.sort(descending=True).values
-        last = (best.cumsum(1)[:, :-1] < request.top_p).sum(1, keepdim=True)
-        probs = probs * (probs >= best.gather(1, last))
-        probs /= probs.sum(1, keepdim=True)
-    return probs
+def flashinfer(logits: Tensor, requests: list[Settings]) -> Callable[[], object]:
+    """A draw and its unfiltered probability. It gives no entropy, and picks no positions."""
+    from flashinfer import sampling
 
+    def per_row(values: list[float]) -> Tensor:
+        return torch.tensor(values, device=DEVICE).repeat_interleave(BLOCK)
 
-def first_picks(probs: Tensor, drawn: Tensor, request: Settings) -> Tensor:
-    """The positions that step 0 fixes, in a block that is all masks."""
-    quota, places = -(-BLOCK // request.steps), torch.arange(BLOCK, device=DEVICE)
-    if request.steps == 1 or request.strategy == "sequential":
-        return places[:quota]
-    if request.strategy == "entropy_bounded":
-        entropy, order = torch.special.entr(probs).sum(1).sort(stable=True)
-        return order[: max(1, int((entropy.cumsum(0) < request.eb_threshold).sum()))]
-    confidence, order = probs[places, drawn].sort(descending=True, stable=True)
-    if request.strategy == "low_confidence_dynamic":
-        quota = max(quota, int((confidence > request.dynamic_threshold).sum()))
-    return order[:quota]
+    heats = per_row([each.temperature for each in requests])
+    top_k = per_row([each.top_k or VOCAB for each in requests]).int()
+    top_p = per_row([each.top_p for each in requests])
 
+    def draw() -> Tensor:
+        probs = sampling.softmax(logits, heats)
+        drawn = sampling.top_k_top_p_sampling_from_probs(probs, top_k, top_p, "joint")
+        return probs.gather(1, drawn.long()[:, None])
 
-def loop(
-    logits: Tensor, requests: Sequence[Settings], given: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The tokens fixed, or -1, and their logprobs, one request at a time.
+    def greedy() -> object:
+        return sampling.softmax(logits).max(1)
 
-    `given` [B, L] stands in for the random draws, except where the filters exclude it.
-    """
-    tokens = torch.full((len(requests), BLOCK), -1, device=DEVICE)
-    logprobs = torch.zeros(len(requests), BLOCK, device=DEVICE)
-    for index, (block, request) in enumerate(zip(logits.split(BLOCK), requests, strict=True)):
-        scaled = block / (1 if request.top_k == 1 else request.temperature)
-        scaled[:, MASK_ID] = -math.inf
-        probs = filtered(scaled, request)
-        drawn = scaled.argmax(1) if request.top_k == 1 else probs.multinomial(1)[:, 0]
-        if given is not None and request.top_k != 1:
-            drawn = given[index].where(probs.gather(1, given[index, :, None])[:, 0] > 0, drawn)
-        fixed = first_picks(probs, drawn, request)
-        tokens[index, fixed] = drawn[fixed]
-        logprobs[index, fixed] = scaled.log_softmax(1)[fixed, drawn[fixed]]
-    return tokens, logprobs
+    return greedy if all(each.top_k == 1 for each in requests) else draw
 
 
 def compare(found: results.Results, kind: str, logits: Tensor, mix: str, rounds: int) -> None:
     filters, limit = MIXES[mix]
     requests = make_requests(filters)
-    tokens = torch.full((REQUESTS, BLOCK), MASK_ID, device=DEVICE)
+    table, tokens = upload(requests, logits.device), torch.full((REQUESTS, BLOCK), MASK_ID).cuda()
     positions = torch.arange(BLOCK, device=DEVICE).repeat(REQUESTS, 1)
-    inputs = tokens == MASK_ID, torch.zeros(REQUESTS, dtype=torch.int64, device=DEVICE), positions
-    build = partial(Unmasker, requests, MASK_ID, DEVICE)
-    ours = partial(build(), logits, tokens, *inputs)
+    masked, steps = tokens == MASK_ID, torch.zeros(REQUESTS, dtype=torch.int64, device=DEVICE)
+    ours = partial(Unmasker(table, MASK_ID), logits, tokens, masked, steps, positions)
 
-    records = ours()
-    expected, logprobs = loop(logits, requests, build().draw(logits, *inputs)[..., 0].long())
-    close = (records[..., 1].view(torch.float32) - logprobs).abs() < 1e-4
-    agreed = int(((records[..., 0] == expected) & (close | (expected < 0))).all(1).sum())
+    def twin() -> Tensor:
+        draws = reference.draw(logits, masked, steps, positions, table, MASK_ID)
+        return reference.fix(draws, tokens, masked, steps, table)
 
-    read = timed(partial(logits.amax, 1), calls=50)
-    times = in_turns({"one read": read, "again": read, "ours": timed(ours, calls=50)}, rounds)
-    found.add({"logits": kind, "filters": mix}, times)
-    # Confidences that differ in their last bit may change places, so one request may differ.
-    found.at_least(f"{kind}, {mix}: requests that agree", agreed, REQUESTS - 1)
+    records, expected = ours(), twin()
+    gaps = records[..., 1].view(torch.float32) - expected[..., 1].view(torch.float32)
+    agreed = int(((records[..., 0] == expected[..., 0]) & (gaps.abs() < 1e-4)).all(1).sum())
+
+    runs = {
+        "one read": timed(partial(logits.amax, 1), calls=50),
+        "ours": timed(ours, calls=50),
+        "FlashInfer": timed(flashinfer(logits, requests), calls=10),
+        "PyTorch twin": timed(twin, calls=2),
+    }
+    found.add({"logits": kind, "filters": mix}, times := in_turns(runs, rounds))
+    # Values that differ in their last bit may change places, so a few requests may differ.
+    found.at_least(f"{kind}, {mix}: requests that agree", agreed, REQUESTS - 3)
     found.at_most(f"{kind}, {mix}: ours / one read", ratio(times, "ours", "one read"), limit)
 
 

@@ -1,4 +1,4 @@
-"""Attention under spans against float64: the PyTorch path, and the kernel."""
+"""Attention under spans, and over a cache, against float64: the PyTorch path, and the kernel."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 from support.devices import use_kernels
 
 from sglang_ext.srt.layers.attention import SpanMask, attend
+from sglang_ext.srt.layers.attention.cached import attend_cached
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -31,3 +32,34 @@ def test_against_a_dense_mask(monkeypatch, kernels, rows, cached, heads, kv_head
     scores = torch.einsum("qhd,khd->hqk", q.double(), k).mul(0.2).where(seen, -torch.inf)
     expected = torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
     torch.testing.assert_close(found.double(), expected, atol=4e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+@pytest.mark.parametrize(
+    ("block", "heads", "kv_heads", "width", "invariant", "dtype"),
+    [
+        (4, 4, 2, 128, False, torch.half), (4, 2, 2, 64, True, torch.half),
+        (32, 4, 1, 64, False, torch.half), (6, 3, 1, 80, True, torch.half),
+        (16, 2, 1, 32, False, torch.float32),
+    ],
+)  # fmt: skip
+def test_blocks_over_a_cache(monkeypatch, kernels, block, heads, kv_heads, width, invariant, dtype):
+    use_kernels(monkeypatch, kernels)
+    torch.manual_seed(0)
+    table = torch.randperm(3 * 1200, device=DEVICE).int().view(3, -1)
+    slots, lengths = torch.tensor([[2, 2, 1, 0], [1100, 1100 + block, block, 129]], device=DEVICE)
+    keys, values = torch.randn(2, table.numel(), kv_heads, width, device=DEVICE).to(dtype)
+    for pool in keys, values:
+        pool[table[1, block:]] = torch.nan  # what a row must not read
+    q = torch.randn(4, block, heads + 2, width, device=DEVICE).to(dtype)[:, :, :heads]
+    found = attend_cached(q, keys, values, table, slots, lengths, 0.2, invariant)
+
+    for row, (slot, length) in enumerate(zip(slots, lengths, strict=True)):
+        k, v = (pool[table[slot, :length]].double() for pool in (keys, values))
+        k, v = (part.repeat_interleave(heads // kv_heads, 1) for part in (k, v))
+        weights = torch.einsum("qhd,khd->hqk", q[row].double(), k).mul(0.2).softmax(2)
+        expected = torch.einsum("hqk,khd->qhd", weights, v)
+        torch.testing.assert_close(found[row].double(), expected, atol=4e-3, rtol=0)
+    if invariant and kernels:
+        alone = attend_cached(q[:1], keys, values, table, slots[:1], lengths[:1], 0.2, invariant)
+        assert torch.equal(alone[0], found[0])

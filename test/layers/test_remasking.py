@@ -16,7 +16,6 @@ from sglang_ext.srt.layers.remasking import (
     Settings,
     Unmasker,
     launchers,
-    warm_up,
 )
 from sglang_ext.srt.layers.remasking import reference as twin
 from sglang_ext.srt.layers.remasking.settings import upload
@@ -27,6 +26,10 @@ DEVICE = "cuda" if GPU else "cpu"
 WIDE, NARROW, MASK = 151936 if GPU else 14341, 37, 5
 PLAIN = Settings("low_confidence_static", 1, 0.9, 0.35, 1.0, 0, 1.0, 0)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows
+
+
+def unmasker(requests, mask_id=MASK):
+    return Unmasker(upload(requests, torch.device(DEVICE)), mask_id)
 
 
 @pytest.fixture(params=[twin, launchers], ids=["torch", "kernels"])
@@ -88,7 +91,7 @@ def everywhere(requests, block, step=0, start=0):
 
 def draw(logits, requests, mask_id=MASK, **where):
     inputs = everywhere(len(requests), len(logits) // len(requests), **where)
-    return Unmasker(requests, mask_id, DEVICE).draw(logits, *inputs)
+    return unmasker(requests, mask_id).draw(logits, *inputs)
 
 
 def check_draws(logits, requests, mask_id=MASK):
@@ -229,7 +232,7 @@ def test_a_whole_step(backend, batch):
     logits = (gaussian(3, NARROW) * 2)[torch.arange(masked.numel()) % 3]
     logits[~masked.flatten()] = math.nan
     tokens, positions = torch.full(masked.shape, MASK, device=DEVICE), everywhere(*masked.shape)[2]
-    step_of = Unmasker(requests, MASK, DEVICE)
+    step_of = unmasker(requests)
     drawn = step_of.draw(logits, masked, steps, positions)[..., 0].tolist()
     records = step_of(logits, tokens, masked, steps.int(), positions)
     assert records.dtype == torch.int32 and torch.equal(tokens != MASK, records[..., 0] >= 0)
@@ -303,13 +306,13 @@ def test_an_empty_batch_and_mismatched_shapes():
     masked, steps, positions = everywhere(2, 4)
     logits, tokens = gaussian(8, NARROW), positions.clone()
     nothing = logits[:0], tokens[:0], masked[:0], steps[:0], positions[:0]
-    assert Unmasker([], MASK, DEVICE)(*nothing).shape == (0, 4, 2)
+    assert unmasker([])(*nothing).shape == (0, 4, 2)
     with pytest.raises(ValueError, match="masked and positions"):
-        Unmasker([PLAIN], MASK, DEVICE)(logits, tokens, masked, steps, positions)
+        unmasker([PLAIN])(logits, tokens, masked, steps, positions)
     with pytest.raises(ValueError, match="8 rows"):
-        Unmasker([PLAIN] * 2, MASK, DEVICE)(logits[:7], tokens, masked, steps, positions)
+        unmasker([PLAIN] * 2)(logits[:7], tokens, masked, steps, positions)
     with pytest.raises(ValueError, match="int64"):
-        Unmasker([PLAIN] * 2, MASK, DEVICE)(logits, tokens.int(), masked, steps, positions)
+        unmasker([PLAIN] * 2)(logits, tokens.int(), masked, steps, positions)
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -320,10 +323,10 @@ def test_a_step_makes_no_host_sync_and_repeats_exactly():
     ]
     logits, inputs = gaussian(len(requests) * 4, WIDE), everywhere(len(requests), 4)
     tokens = torch.full((len(requests), 4), MASK, device=DEVICE)
-    warm_up(WIDE, 4, MASK, DEVICE, logits.dtype)
+    unmasker(requests)(logits, tokens.clone(), *inputs)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        runs = [Unmasker(requests, MASK, DEVICE)(logits, tokens, *inputs) for _ in range(20)]
+        runs = [unmasker(requests)(logits, tokens, *inputs) for _ in range(20)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (runs[0][..., 0] >= 0).sum(1).tolist() == [1] * len(requests)

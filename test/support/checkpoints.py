@@ -7,11 +7,13 @@ import string
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 TINY_VOCAB = 1003
 THINK, END_THINK, TOOL_CALL = 1000, 1001, 1002
-# SGLang fixes the mask token of SDAR models.
+# SGLang fixes the mask token of each diffusion model.
 SDAR_MASK, SDAR_VOCAB = 151669, 151680
+LLADA2_MASK, LLADA2_VOCAB = 156895, 156928
 _CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "assistant: <think>"
@@ -86,11 +88,51 @@ def tiny_sdar(folder):
     model.lm_head.weight.data[:1000] *= 10
     model.bfloat16().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    path = folder / "config.json"
-    path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"architectures": ["SDARForCausalLM"]})
-    )
+    _reconfigure(folder, architectures=["SDARForCausalLM"])
     return str(folder), transformers.Qwen3ForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def tiny_llada2(folder):
+    """An LLaDA2 checkpoint with experts, and the same weights as transformers' GLM-4 MoE.
+
+    The two architectures differ in their names alone.
+    """
+    config = transformers.Glm4MoeConfig(
+        vocab_size=LLADA2_VOCAB, hidden_size=64, intermediate_size=128, moe_intermediate_size=64,
+        num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=1, head_dim=64,
+        n_routed_experts=8, num_experts_per_tok=2, n_group=2, topk_group=1, use_qk_norm=True,
+        routed_scaling_factor=2.5, partial_rotary_factor=0.5, max_position_embeddings=256,
+        initializer_range=0.15, bos_token_id=1, eos_token_id=2,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = transformers.Glm4MoeForCausalLM(config)
+    model.lm_head.weight.data[:1000] *= 10
+    model.model.layers[1].mlp.gate.e_score_correction_bias.normal_(0, 0.1)
+    model.bfloat16().save_pretrained(folder)
+    model = transformers.Glm4MoeForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    weights = load_file(path := folder / "model.safetensors")
+    for layer in "model.layers.0.self_attn", "model.layers.1.self_attn":
+        parts = [weights.pop(f"{layer}.{part}_proj.weight") for part in "qkv"]
+        weights[f"{layer}.query_key_value.weight"] = torch.cat(parts)
+    names = {
+        "embed_tokens": "word_embeddings", "self_attn": "attention", "o_proj": "dense",
+        "q_norm": "query_layernorm", "k_norm": "key_layernorm",
+        "e_score_correction_bias": "expert_bias",
+    }  # fmt: skip
+    renamed = (".".join(names.get(part, part) for part in name.split(".")) for name in weights)
+    save_file(dict(zip(renamed, weights.values(), strict=True)), path)
+    tiny_tokenizer().save_pretrained(folder)
+    _reconfigure(
+        folder, architectures=["LLaDA2MoeModelLM"], num_experts=8, num_shared_experts=1,
+        score_function="sigmoid", moe_router_enable_expert_bias=True, router_dtype="fp32",
+        use_bias=False, use_qkv_bias=False, embedding_dropout=0.0,
+    )  # fmt: skip
+    return str(folder), model
+
+
+def _reconfigure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def llama2_tokenizer(legacy=True):

@@ -1,6 +1,7 @@
-"""Block diffusion in plain Python over transformers' Qwen3, and checks of a server against it."""
+"""Block diffusion in plain Python over transformers, and checks of a server against it."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,18 +11,25 @@ from support.checkpoints import SDAR_MASK
 from support.harness import GPU, TOLERANCE
 from support.scored import arrays_of, close, random_ids
 
-BLOCK = 4
 STRATEGIES = "sequential", "low_confidence_static", "low_confidence_dynamic", "entropy_bounded"
+
+
+class Model(NamedTuple):
+    net: torch.nn.Module
+    block: int = 4
+    mask: int = SDAR_MASK
 
 
 @torch.no_grad()
 def block_logprobs(model, ids, temperature=1.0):
-    """Logprobs [BLOCK, V] of the last block. A token sees its own block and all earlier ones."""
-    blocks = torch.arange(len(ids)) // BLOCK
+    """Logprobs [L, V] of the last block. A token sees its own block and all earlier ones."""
+    blocks = torch.arange(len(ids)) // model.block
     mask = torch.zeros(len(ids), len(ids)).masked_fill(blocks > blocks[:, None], -torch.inf)
-    output = model(torch.tensor([ids]), attention_mask=mask[None, None], logits_to_keep=BLOCK)
+    output = model.net(
+        torch.tensor([ids]), attention_mask=mask[None, None], logits_to_keep=model.block
+    )
     rows = output.logits[0].double().numpy()
-    rows[:, SDAR_MASK] = -np.inf
+    rows[:, model.mask] = -np.inf
     return log_softmax(rows / temperature, 1)
 
 
@@ -43,17 +51,17 @@ def chosen(rows, masked, quota, keys):
 def greedy(model, prompt, new, keys):
     """The tokens, and the step that fixed each."""
     ids, fixed_at, passes = list(prompt), {}, itertools.count(1)
-    steps = keys.get("denoising_steps", BLOCK)
+    block, steps = model.block, keys.get("denoising_steps", model.block)
     while len(ids) < len(prompt) + new:
-        masked = list(range(len(ids) % BLOCK, BLOCK))
-        ids += [SDAR_MASK] * len(masked)
+        masked = list(range(len(ids) % block, block))
+        ids += [model.mask] * len(masked)
         for step in range(steps):
             if masked:
                 rows, number = block_logprobs(model, ids), next(passes)
-                quota = BLOCK // steps + (step < BLOCK % steps)
+                quota = block // steps + (step < block % steps)
                 for place in masked[:] if step == steps - 1 else chosen(rows, masked, quota, keys):
-                    ids[place - BLOCK] = int(rows[place].argmax())
-                    fixed_at[len(ids) - BLOCK + place] = number
+                    ids[place - block] = int(rows[place].argmax())
+                    fixed_at[len(ids) - block + place] = number
                     masked.remove(place)
     return ids[len(prompt) :][:new], [fixed_at[len(prompt) + index] for index in range(new)]
 
@@ -61,12 +69,13 @@ def greedy(model, prompt, new, keys):
 def replayed(model, prompt, output, steps, temperature):
     """For the output's whole blocks, each token's logprobs [V] at the step that fixed it."""
     ids, fixed_at, found = [*prompt, *output], [0] * len(prompt) + steps, []
-    for end in range(len(prompt) // BLOCK * BLOCK + BLOCK, len(ids) + 1, BLOCK):
-        places, rows = range(max(len(prompt), end - BLOCK), end), {}
+    block = model.block
+    for end in range(len(prompt) // block * block + block, len(ids) + 1, block):
+        places, rows = range(max(len(prompt), end - block), end), {}
         for step in {fixed_at[place] for place in places}:
-            seen = [ids[at] if fixed_at[at] < step else SDAR_MASK for at in range(end)]
+            seen = [ids[at] if fixed_at[at] < step else model.mask for at in range(end)]
             rows[step] = block_logprobs(model, seen, temperature)
-        found += [rows[fixed_at[place]][place % BLOCK] for place in places]
+        found += [rows[fixed_at[place]][place % block] for place in places]
     return found
 
 
@@ -81,7 +90,7 @@ def check_denoised(model, request, reply):
     steps, heat = reply["meta_info"]["first_unmask_steps"], request["sampling"].get("temperature")
     arrays = arrays_of(reply, "output")
     assert len(output) == len(steps) == len(arrays["logprobs"]) == request["new"]
-    assert arrays["token_ids"] == output and SDAR_MASK not in output
+    assert arrays["token_ids"] == output and model.mask not in output
     rows = replayed(model, prompt, output, steps, heat or 1)
     own = [row[token] for row, token in zip(rows, output, strict=False)]
     tolerance = TOLERANCE * (5 if GPU else 1)  # this model's logits are several times as large
@@ -92,9 +101,9 @@ def check_denoised(model, request, reply):
             assert (output, steps) == greedy(model, prompt, len(output), request["custom"])
 
 
-def mixed_blocks():
-    """Each strategy with 1 to 4 steps, prompts of each length modulo the block, and samplers."""
-    grid = enumerate(itertools.product(STRATEGIES, range(1, BLOCK + 1)))
+def mixed_blocks(mask):
+    """Each strategy with 1 to 4 steps, prompts of each length modulo 4, and samplers."""
+    grid = enumerate(itertools.product(STRATEGIES, range(1, 5)))
     requests = [
         denoised(
             random_ids(1 + (index // 4 + index) % 4 + index % 3 * 4, index, 1000), 9,
@@ -106,14 +115,33 @@ def mixed_blocks():
         *requests,
         denoised([5, 6, 7], 9, dynamic_threshold=0.5),
         denoised([5, 6, 7], 9, remasking_strategy="entropy_bounded", eb_threshold=1.5),
-        denoised([5, SDAR_MASK, 7, 8, SDAR_MASK], 7),
+        denoised([5, mask, 7, 8, mask], 7),
         denoised([5, 6], 10, {"temperature": 2, "top_k": 5}, denoising_steps=3),
         denoised([7], 11, {"temperature": 0.7, "top_p": 0.9}, remasking_strategy="entropy_bounded"),
     ]
 
 
 def check_mixed_blocks(server, model):
-    requests = mixed_blocks()
+    requests = mixed_blocks(model.mask)
     for request, reply in zip(requests, server.together(requests), strict=True):
         check_denoised(model, request, reply)
     server.flush()
+
+
+def check_long_blocks(server, model):
+    """Each strategy across a block's end, after prompts of less than a block to over two."""
+    block = model.block
+    lengths = block - 3, block, 2 * block + 5, 2 * block - 1
+    requests = [
+        denoised(random_ids(n, n, 1000), block + 3, remasking_strategy=name, denoising_steps=steps)
+        for n, name, steps in zip(lengths, STRATEGIES, (3, 2, block, 5), strict=True)
+    ]
+    requests.append(denoised([5, model.mask], block, {"temperature": 2}, denoising_steps=3))
+    for request, reply in zip(requests, server.together(requests), strict=True):
+        check_denoised(model, request, reply)
+    server.flush()
+
+
+def block_flag(folder, block):
+    (folder / "block.yaml").write_text(f"block_size: {block}\n")
+    return f"--dllm-algorithm-config {folder / 'block.yaml'}"

@@ -42,6 +42,7 @@ def child_env(**extra):
         "llama",
         "llama_eagle3",
         "sdar",
+        "llada2",
         "dflash",
         "dspark",
         "llama_eagle",

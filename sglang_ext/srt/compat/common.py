@@ -34,7 +34,11 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
 from sglang.srt.managers.tokenizer_manager import ReqState, TokenizerManager
+from sglang.srt.mem_cache.allocation import alloc_token_slots
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.model_executor.cuda_graph_config import Backend as GraphBackend
+from sglang.srt.model_executor.cuda_graph_config import Phase as GraphPhase
+from sglang.srt.model_executor.cuda_graph_config import with_phase
 from sglang.srt.multimodal.processors.transformers_auto import TransformersAutoMultimodalProcessor
 from sglang.srt.parser.jinja_template_utils import process_content_for_template_format
 from sglang.srt.parser.reasoning_parser import ReasoningParser

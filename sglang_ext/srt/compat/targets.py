@@ -16,6 +16,7 @@ _STREAMER = f"{COMPONENTS}.output_streamer.SchedulerOutputStreamer"
 _LISTS = f"{COMPONENTS}.logprob_result_processor.SchedulerLogprobResultProcessor"
 _EXPORTER = "srt.observability.request_metrics_exporter.RequestMetricsExporter"
 _LOGPROBS = "srt.layers.logprob_processor"
+_BACKENDS = "srt.model_executor.model_runner_components.attention_backend_setup"
 _SPEC = "kernels.ops.speculative"
 _LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
 
@@ -46,7 +47,11 @@ FEATURE_HOOKS = {
     f"{SCHEDULER}._should_defer_prefill": "schedule.defer_prefill",
     f"{SCHEDULER}.update_running_batch": "schedule.before_decode",
     f"{SCHEDULER}.pause_generation": "schedule.pause",
-    f"{SCHEDULER}._fetch_waiting_reqs": "schedule.fetch_for_diffusion",
+    f"{_BACKENDS}._build_full_attention_backend_from_str": "diffusion.attention_backend",
+    f"{SCHEDULER}.get_new_batch_dllm": "diffusion.next_batch",
+    f"{SCHEDULER}._fetch_waiting_reqs": "diffusion.fetch",
+    f"{SCHEDULER}.process_batch_result_dllm": "diffusion.collect",
+    f"{SCHEDULER}.finish_dllm_forward": "diffusion.checkpoint",
     "srt.managers.schedule_batch.ScheduleBatch.prepare_for_extend": "forward.prepare_prefill",
     f"{SCHEDULER}.run_batch": "forward.run_batch",
     "srt.model_executor.model_runner.ModelRunner.forward": "forward.run_model",
@@ -83,6 +88,7 @@ PLATFORM_HOOKS = {
     "srt.model_executor.model_runner.ModelRunner._extend_forward_kwargs": (
         "embeddings.in_model_dtype"
     ),
+    "srt.model_executor.model_runner.ModelRunner.load_model": "experts.scale_routed",
     "kernels.ops.sampling.murmur_hash.murmur_hash32": "sampling.hash_positions",
     f"{_LORA}.prepare_lora_batch": "lora.prepare_batch",
     f"{_LORA}.run_lora_a_sgemm": "lora.route",

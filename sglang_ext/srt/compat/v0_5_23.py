@@ -7,6 +7,7 @@ from typing import Any
 from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 from sglang.srt.mem_cache import common, memory_pool
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.utils.common import use_intel_amx_backend
 from sglang.srt.utils.hf_transformers import get_tokenizer
 from torch import Tensor
@@ -19,7 +20,7 @@ _BATCH = "srt.managers.schedule_batch"
 FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     f"{_POLICY}.SchedulePolicy.calc_priority": "schedule.order_queue",
     f"{_POLICY}.PrefillAdder.add_one_req": "schedule.admit",
-    f"{_POLICY}.PrefillAdder._get_dllm_remain_tokens": "schedule.diffusion_chunk",
+    f"{_POLICY}.PrefillAdder._get_dllm_remain_tokens": "diffusion.first_chunk",
     f"{_BATCH}.Req._compute_max_prefix_len": "schedule.prefix_limit",
     f"{_BATCH}.ScheduleBatch._get_decode_retraction_order": "schedule.retraction_order",
     f"{_BATCH}.ScheduleBatch.retract_decode": "schedule.retract",
@@ -103,6 +104,26 @@ def discard(req: Req, scheduler: Any) -> None:
 
 def finish_after_step(req: Req, reason: FINISH_ABORT) -> None:
     req.to_finish = reason
+
+
+def admit_for_diffusion(new_batch: Callable[..., Any], scheduler: Any, running: Any) -> Any:
+    """Call `get_new_batch_dllm` for arrivals alone: SGLang prepares no next round for them."""
+    batch = new_batch(scheduler, running)
+    scheduler.dllm_manager.staging_queue = []
+    return batch
+
+
+def requeue_diffusion(scheduler: Any) -> None:
+    """After a retraction, which leaves requests both among the running and among the waiting."""
+    manager, retracted = scheduler.dllm_manager, set(scheduler.waiting_queue)
+    manager.waiting_queue = [req for req in manager.waiting_queue if req not in retracted]
+    for req in retracted:
+        req.init_diffusion_llm(scheduler.dllm_config)
+
+
+def release_finished(req: Req, scheduler: Any) -> None:
+    """Free a request's memory, of which the prefix cache keeps what it can."""
+    common.release_kv_cache(req, scheduler.tree_cache, checkpoint=True)
 
 
 # The forward pass

@@ -14,6 +14,7 @@ from sglang.srt.managers.scheduler_components.prefill_admission import (
     PrefillAdder,
 )
 from sglang.srt.mem_cache import memory_pool
+from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.utils.device import use_intel_amx_backend
 from torch import Tensor
 
@@ -26,7 +27,7 @@ _VERIFY = "srt.sampling.sampling_pipeline.VerifyStep"
 FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     "srt.managers.schedule_policies.planner.SchedulePlanner.calc_priority": "schedule.order_queue",
     f"{_ADDER}.add_one_req": "schedule.admit",
-    f"{_ADDER}._get_dllm_remain_tokens": "schedule.diffusion_chunk",
+    f"{_ADDER}._get_dllm_remain_tokens": "diffusion.first_chunk",
     "srt.managers.req.Req._compute_max_prefix_len": "schedule.prefix_limit",
     "srt.managers.schedule_batch.decode_retraction_order": "schedule.retraction_order",
     "srt.managers.schedule_batch.retract_decode": "schedule.retract",
@@ -104,6 +105,18 @@ def discard(req: Req, scheduler: Any) -> None:
 
 def finish_after_step(req: Req, reason: FINISH_ABORT) -> None:
     req.request_finish(reason)
+
+
+def admit_for_diffusion(new_batch: Callable[..., Any], scheduler: Any, running: Any) -> Any:
+    return new_batch(scheduler, running, [])
+
+
+def requeue_diffusion(scheduler: Any) -> None:
+    """A request is in one list at a time."""
+
+
+def release_finished(req: Req, scheduler: Any) -> None:
+    scheduler.request_retirer.release(req, checkpoint=True)
 
 
 # The forward pass

@@ -9,11 +9,11 @@ from sglang_ext.srt.compat.api import (
     ScheduleBatch,
     Scheduler,
     ordered_queue,
+    requeue_diffusion,
     retracting_batch,
 )
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.scheduler import packs
-from sglang_ext.srt.managers.scheduler.remasking import admission as remasking
 from sglang_ext.srt.managers.scheduler.req_state import is_shadow, pack_of, wanted_from
 from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
@@ -93,21 +93,6 @@ def pause(original: Original, scheduler: Scheduler, request: Any) -> Any:
     result = original(scheduler, request)
     if request.mode == "retract":
         Runtime.current.pairs.restart_queued()
+        if Runtime.current.remasking:
+            requeue_diffusion(scheduler)
     return result
-
-
-def fetch_for_diffusion(original: Original, scheduler: Scheduler) -> None:
-    if not Runtime.current.remasking:
-        original(scheduler)
-        return
-    config = scheduler.dllm_config
-    limit, config.max_running_requests = config.max_running_requests, remasking.capacity(scheduler)
-    original(scheduler)
-    config.max_running_requests = limit
-
-
-def diffusion_chunk(original: Original, adder: PrefillAdder, *args: Any, **kwargs: Any) -> int:
-    """Always one whole block, whose room is reserved. SGLang's size varies as the pool fills."""
-    if not Runtime.current.remasking:
-        return original(adder, *args, **kwargs)
-    return min(adder.dllm_block_size, adder.rem_dllm_tokens)

@@ -12,6 +12,7 @@ from sglang_ext.srt.compat.api import LogitsProcessorOutput, ScheduleBatch, Sche
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.layers.logprobs.records import Accepted
 from sglang_ext.srt.layers.thinking import DraftTree
+from sglang_ext.srt.managers.scheduler.runtime import Runtime
 from sglang_ext.srt.managers.scheduler.step import Step
 from sglang_ext.srt.managers.scheduler.thinking import Budgets
 
@@ -62,6 +63,8 @@ def keep_logits(original: Original, scheduler: Scheduler, batch: ScheduleBatch) 
 
     The stage that we claim does nothing unless SGLANG_SANITIZE_NAN_LOGITS is set.
     """
+    if Runtime.current.remasking:
+        return  # it samples by itself, and its batches carry no settings
     original(scheduler, batch)
     step, info = Step.current, batch.sampling_info
     if step and (step.plan.budgets or step.plan.outputs) and not batch.spec_algorithm.is_none():

@@ -2,6 +2,7 @@
 
 import pytest
 from support.checkpoints import tiny_sdar
+from support.denoised import Model
 from support.harness import serve
 from support.probes import TWINS
 
@@ -13,11 +14,13 @@ def sdar(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def model(sdar):
-    return sdar[1]
+    return Model(sdar[1])
 
 
 @pytest.fixture(scope="package")
 def server(sdar):
-    with serve(sdar[0], "--dllm-algorithm Remasking --max-total-tokens 240", TWINS) as server:
+    flags = "--dllm-algorithm Remasking --max-total-tokens 240 --admin-api-key admin"
+    with serve(sdar[0], flags, TWINS) as server:
+        server.http.headers["Authorization"] = "Bearer admin"  # SGLang 1.0 pauses for no one else
         yield server
         server.flush()

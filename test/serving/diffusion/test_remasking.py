@@ -11,11 +11,14 @@ from scipy.stats import chisquare
 from support.checkpoints import SDAR_MASK
 from support.denoised import (
     STRATEGIES,
+    block_flag,
     block_logprobs,
     check_denoised,
+    check_long_blocks,
     check_mixed_blocks,
     denoised,
     greedy,
+    mixed_blocks,
 )
 from support.fuzzing import VALUES, check_generate
 from support.harness import GPU, generation, run_program, serve
@@ -180,13 +183,36 @@ def test_the_dynamic_strategy_equals_low_confidence(server, sdar, model):
     assert [r["output_ids"] for r in ours] == [r["output_ids"] for r in theirs] == expected
 
 
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_graphs_change_no_token_and_no_step(sdar):
+    requests = [each for each in mixed_blocks(SDAR_MASK) if not each["sampling"]]
+    traces = {}
+    for graphs in "full", "disabled":
+        flags = f"--dllm-algorithm Remasking --cuda-graph-backend-decode {graphs}"
+        with serve(sdar[0], flags) as server:
+            traces[graphs] = list(map(trace, server.together(requests)))
+            assert ("cuda graph: True" in server.log()) == (graphs == "full")
+    assert traces["full"] == traces["disabled"]
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_cache_of_fp8(sdar, model):
+    """A stored block's keys are rounded to three bits, so the first tokens are checked loosely."""
+    prompts = [random_ids(11, seed, 1000) for seed in range(32)]
+    with serve(sdar[0], "--dllm-algorithm Remasking --kv-cache-dtype fp8_e4m3") as server:
+        replies = server.generate(prompts, new=1)
+    best = [block_logprobs(model, [*prompt, SDAR_MASK])[3].argmax() for prompt in prompts]
+    assert np.mean(np.equal([reply["output_ids"][0] for reply in replies], best)) > 0.6
+
+
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-def test_two_ranks_a_loop_within_the_batch_and_an_incremental_stream(sdar, model):
+def test_two_ranks_longer_blocks_and_an_incremental_stream(sdar, model, tmp_path):
     flags = "--dllm-algorithm Remasking --tp-size 2 --no-dllm-fdfo --incremental-streaming-output"
-    with serve(sdar[0], flags) as server:
-        check_mixed_blocks(server, model)
-        parts = [trace(event) for event in server.stream(**denoised(PROMPT, 11))]
-        whole = trace(server.generate(**denoised(PROMPT, 11)))
+    with serve(sdar[0], f"{flags} {block_flag(tmp_path, 16)}") as server:
+        check_long_blocks(server, model._replace(block=16))
+        request = denoised(PROMPT, 40, denoising_steps=3)
+        parts = [trace(event) for event in server.stream(**request)]
+        whole = trace(server.generate(**request))
     assert len(parts) > 2 and all(len(tokens) == len(steps) for tokens, steps in parts)
     assert (
         tuple([item for part in half for item in part] for half in zip(*parts, strict=True))

@@ -1,4 +1,4 @@
-"""The PyTorch twin of `kernels.py`."""
+"""The PyTorch twins of `kernels.py` and `cached_kernels.py`."""
 
 from typing import NamedTuple
 
@@ -35,4 +35,26 @@ def attend(q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scale: float) -
         a, b, c = (part.transpose(0, 1)[None] for part in (q[queries], k[keys], v[keys]))
         attended = scaled_dot_product_attention(a, b, c, seen, scale=scale, enable_gqa=True)
         out[queries] = attended[0].transpose(0, 1)
+    return out
+
+
+def attend_cached(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    slots: Tensor,
+    lengths: Tensor,
+    scale: float,
+) -> Tensor:
+    out, block, top = q.new_empty(q.shape), q.shape[1], 0
+    for slot, count in torch.stack(slots.unique_consecutive(return_counts=True), 1).tolist():
+        rows, top = slice(top, top + count), top + count
+        cells = table[slot, : int(lengths[rows].max())]
+        ends = lengths[rows].repeat_interleave(block)[:, None]
+        seen = torch.arange(len(cells), device=q.device) < ends
+        parts = q[rows].flatten(0, 1), keys[cells].to(q.dtype), values[cells].to(q.dtype)
+        a, b, c = (part.transpose(0, 1)[None] for part in parts)
+        attended = scaled_dot_product_attention(a, b, c, seen, scale=scale, enable_gqa=True)
+        out[rows] = attended[0].transpose(0, 1).unflatten(0, (count, block))
     return out

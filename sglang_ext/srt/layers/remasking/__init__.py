@@ -1,6 +1,7 @@
-"""A denoising step of block diffusion: draw a token at each masked position, then fix some."""
+"""Block diffusion: which blocks a pass computes, and the step that fixes some of their tokens."""
 
+from sglang_ext.srt.layers.remasking.canvas import Arrival, Canvas
 from sglang_ext.srt.layers.remasking.settings import STRATEGIES, Settings
-from sglang_ext.srt.layers.remasking.unmasker import Unmasker, warm_up
+from sglang_ext.srt.layers.remasking.unmasker import Unmasker
 
-__all__ = ["STRATEGIES", "Settings", "Unmasker", "warm_up"]
+__all__ = ["STRATEGIES", "Arrival", "Canvas", "Settings", "Unmasker"]

@@ -33,6 +33,9 @@ class Settings(NamedTuple):
     seed: int  # any int64
 
 
+IDLE = Settings("sequential", 1, 1.0, 0.0, 1.0, 1, 1.0, 0)  # where no tokens are wanted
+
+
 def upload(settings: Sequence[Settings], device: torch.device) -> Tensor:
     """The table [B, WORDS], sent in one copy that the host does not wait for."""
     rows = bytearray().join(map(_row, settings))

@@ -1,6 +1,5 @@
 """One denoising step for a whole batch, each request under its own settings."""
 
-from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from sglang_ext.srt.layers.device import has_kernels
 from sglang_ext.srt.layers.remasking import reference
-from sglang_ext.srt.layers.remasking.settings import STRATEGIES, Settings, upload
 
 
 class Unmasker:
@@ -20,12 +18,10 @@ class Unmasker:
     that is not the mask's, with a logprob of minus infinity.
     """
 
-    def __init__(
-        self, settings: Sequence[Settings], mask_id: int, device: torch.device | str
-    ) -> None:
-        device = torch.device(device)
-        self._requests, self._mask_id = len(settings), mask_id
-        self._table, self._backend = upload(settings, device), _backend(device)
+    def __init__(self, table: Tensor, mask_id: int) -> None:
+        """`table` holds the settings of each block, as `settings.upload` makes it."""
+        self._requests, self._mask_id = len(table), mask_id
+        self._table, self._backend = table, _backend(table.device)
 
     def __call__(
         self, logits: Tensor, tokens: Tensor, masked: Tensor, steps: Tensor, positions: Tensor
@@ -59,19 +55,6 @@ class Unmasker:
             logits, masked.bool().contiguous(), steps.long().contiguous(),
             positions.long().contiguous(), self._table, self._mask_id,
         )  # fmt: skip
-
-
-def warm_up(
-    vocab_size: int, block: int, mask_id: int, device: torch.device | str, dtype: torch.dtype
-) -> None:
-    """Compile the kernels for logits of `dtype`, in rows that are aligned and rows that are not."""
-    if not has_kernels(torch.device(device)):
-        return
-    unmasker = Unmasker([Settings(STRATEGIES[0], 1, 0.0, 0.0, 1.0, 1, 1.0, 0)], mask_id, device)
-    tokens = torch.zeros(1, block, dtype=torch.int64, device=device)
-    logits = torch.zeros(block, vocab_size // 16 * 16 + 16, dtype=dtype, device=device)
-    for start in 0, 1:
-        unmasker(logits[:, start : start + vocab_size], tokens, tokens != 0, tokens[:, 0], tokens)
 
 
 def _backend(device: torch.device) -> ModuleType:

@@ -104,6 +104,7 @@ class ExtState:
     guided: bool = False
     shadow: Shadow | None = None
     trace: Trace | None = None
+    denoising: bool = False  # it holds a slot on the canvas
     loops: LoopWatch | None = None
     awaited: bool = False  # the tokenizer manager has yet to learn that we took its message
 

@@ -13,7 +13,8 @@ from sglang_ext.srt.managers.scheduler.guidance.scheduling import PairScheduler
 from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
 from sglang_ext.srt.managers.scheduler.packs import PackedBatch, Packing
 from sglang_ext.srt.managers.scheduler.prompt_logprobs import PromptLogprobs
-from sglang_ext.srt.managers.scheduler.remasking.algorithm import Denoising, Remasking
+from sglang_ext.srt.managers.scheduler.remasking.algorithm import Remasking
+from sglang_ext.srt.managers.scheduler.remasking.loop import Denoiser
 from sglang_ext.srt.managers.scheduler.req_state import prompt_rows
 from sglang_ext.srt.managers.scheduler.shared_prefixes import SharedPrefixes
 from sglang_ext.srt.managers.scheduler.step import Plan
@@ -29,7 +30,10 @@ class Runtime:
         self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
         self.packing, self.turns = Packing(scheduler, self.capabilities), Turns()
         algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
-        self.remasking = algorithm if isinstance(algorithm, Remasking) else None
+        self.remasking: Denoiser | None = None
+        if isinstance(algorithm, Remasking):
+            self.remasking = Denoiser(scheduler, algorithm.block_size, algorithm.mask_id)
+            algorithm.denoiser = self.remasking
         slots = len(scheduler.tp_worker.model_runner.req_to_token_pool.req_to_token)
         self.budgets = BudgetTable(slots, self.device)
         self._planned: list[Req] | None = None
@@ -37,7 +41,9 @@ class Runtime:
 
     def plan(self, batch: ScheduleBatch) -> Plan:
         """Most steps repeat the last batch, and comparing two lists reads none of its requests."""
-        prefills = batch.forward_mode.is_extend() and self.remasking is None
+        if self.remasking is not None:
+            return self._plan
+        prefills = batch.forward_mode.is_extend()
         if prefills or batch.reqs != self._planned:
             # After a prefill, even the same requests may hold other slots.
             self._planned = None if prefills else batch.reqs[:]
@@ -45,9 +51,6 @@ class Runtime:
         return self._plan
 
     def _new_plan(self, batch: ScheduleBatch) -> Plan:
-        if self.remasking is not None:
-            self.remasking.batch = Denoising(batch.reqs[:], self.remasking)
-            return Plan(denoising=self.remasking.batch)
         if not any(req.ext_state for req in batch.reqs):
             return Plan()
         rows = prompt_rows(batch) if batch.return_logprob and batch.forward_mode.is_extend() else []

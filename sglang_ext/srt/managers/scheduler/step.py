@@ -15,7 +15,6 @@ from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
 from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
 from sglang_ext.srt.managers.scheduler.packs import PackedBatch
 from sglang_ext.srt.managers.scheduler.prompt_logprobs import PromptLogprobs
-from sglang_ext.srt.managers.scheduler.remasking.algorithm import Denoising
 from sglang_ext.srt.managers.scheduler.req_state import Result, Store
 from sglang_ext.srt.managers.scheduler.thinking import Budgets
 
@@ -29,7 +28,6 @@ class Plan(NamedTuple):
     mix: Mix | None = None
     budgets: Budgets | None = None
     outputs: OutputLogprobs | None = None
-    denoising: Denoising | None = None
 
     def stores(self) -> list[Store]:
         """Those of a step's logprobs, in the order in which it computes them."""

@@ -9,7 +9,7 @@ import torch
 
 from sglang_ext.srt.compat.api import get_exec, get_spec, get_world_group
 from sglang_ext.srt.layers import device as kernels
-from sglang_ext.srt.layers import guidance, remasking
+from sglang_ext.srt.layers import guidance
 from sglang_ext.srt.layers.logprobs import records
 from sglang_ext.srt.managers.scheduler import lm_head
 from sglang_ext.srt.managers.scheduler.runtime import Runtime
@@ -45,9 +45,8 @@ def run(runtime: Runtime) -> None:
     packing = runtime.packing
     cause = packing.conflict or _failure(packing.warm_up, "Short items are not packed")
     packing.conflict = _on_any_rank({"packs": cause})["packs"]
-    if (config := runtime.remasking) is not None:
-        shape = vocab_size, config.block_size, config.mask_id, device, torch.float32
-        cause = _failure(lambda: remasking.warm_up(*shape), "Remasking runs in plain PyTorch")
+    if runtime.remasking is not None:
+        cause = _failure(runtime.remasking.warm_up, "Remasking runs in plain PyTorch")
         if _on_any_rank({"remasking": cause})["remasking"]:
             kernels.KERNEL_DEVICES.clear()
 

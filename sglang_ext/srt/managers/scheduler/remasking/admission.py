@@ -70,8 +70,10 @@ def unserved(req: Req, request: TokenizedGenerateReqInput) -> str | None:
 
 
 def _cap_output(req: Req, scheduler: Scheduler) -> str | None:
-    """Cut `max_new_tokens` to what fits an empty pool."""
+    """Cut `max_new_tokens` to the window's whole blocks, and to what fits an empty pool."""
     sampling, block = req.sampling_params, scheduler.dllm_config.block_size
+    room = scheduler.model_config.context_len // block * block - len(req.origin_input_ids)
+    sampling.max_new_tokens = min(sampling.max_new_tokens, room)
     excess = _need(req, block) - scheduler.max_total_num_tokens
     if excess > 0 and excess >= sampling.max_new_tokens:
         return "the prompt leaves no room for a block in the KV pool (see --max-total-tokens)"

@@ -1,0 +1,108 @@
+"""The running requests on the device, which go from block to block without the host."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sglang_ext.srt.layers.device import has_kernels, to_device
+from sglang_ext.srt.layers.remasking import progress as column
+from sglang_ext.srt.layers.remasking import progress_reference as reference
+from sglang_ext.srt.layers.remasking.progress import Rows
+from sglang_ext.srt.layers.remasking.settings import IDLE, WORDS, Settings, upload
+from sglang_ext.srt.layers.remasking.unmasker import Unmasker
+
+
+class Arrival(NamedTuple):
+    slot: int
+    tokens: Sequence[int]  # those that are known
+    cached: int  # how many of them have their keys and values: whole blocks
+    length: int  # at which it stops, if it has had one block by then
+    taken: int  # earlier steps
+    settings: Settings
+
+
+class Canvas:
+    """Tokens, settings and progress, by the slots of `table`, which lists their cells of KV."""
+
+    def __init__(self, table: Tensor, block: int, mask_id: int) -> None:
+        self.table, self.block, self.mask_id = table, block, mask_id
+        self.tokens = torch.zeros_like(table)
+        self.progress = table.new_zeros(len(table), column.HEAD + block * column.PLACE_WORDS)
+        self.settings = upload([IDLE] * len(table), table.device)
+
+    def join(self, arrivals: Sequence[Arrival]) -> np.ndarray:
+        """Returns the heads of their progress."""
+        block, device = self.block, self.table.device
+        slots, known, cached, length, taken = np.array(
+            [(new.slot, len(new.tokens), new.cached, new.length, new.taken) for new in arrivals]
+        ).T
+        heads = np.zeros((len(arrivals), column.HEAD), np.int32)
+        heads[:, column.STORED], heads[:, column.BLOCK] = cached // block, known // block
+        heads[:, column.END] = np.maximum(-(-length // block), known // block + 1)
+        heads[:, column.MASKS], heads[:, column.TAKEN] = block - known % block, taken
+        fresh = np.concatenate([new.tokens[new.cached :] for new in arrivals]).astype(np.int32)
+
+        where = to_device(slots.copy(), device)
+        self.progress[where, : column.HEAD] = to_device(heads, device)
+        self.settings[where] = upload([new.settings for new in arrivals], device)
+        self.tokens.index_fill_(0, where, column.UNKNOWN)
+        self.tokens.view(-1)[self.spans(slots, cached, known)] = to_device(fresh, device)
+        return heads
+
+    def spans(self, slots: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Tensor:
+        """Indices into the flattened table: a run of positions of each slot."""
+        sizes = stops - starts
+        firsts = slots * self.table.shape[1] + stops - sizes.cumsum()
+        return to_device(firsts.repeat(sizes) + np.arange(sizes.sum()), self.table.device)
+
+    def leave(self, slots: Sequence[int]) -> None:
+        self.progress.index_fill_(0, to_device(np.array(slots), self.table.device), 0)
+
+    def lay_out(self, count: int) -> Rows:
+        """The rows of the next pass."""
+        tables, block = (self.progress, self.tokens, self.settings, self.table), self.block
+        if not has_kernels(self.table.device):
+            return reference.lay_out(*tables, count, block, self.mask_id)
+        from sglang_ext.srt.layers.remasking.progress_kernels import lay_out_rows
+
+        new = self.table.new_empty
+        rows = Rows._make([
+            *(new(count, dtype=torch.int64) for _ in range(3)),
+            *(new(count, block, dtype=torch.int64) for _ in range(3)),
+            new(count, block, dtype=torch.bool), new(count, WORDS, dtype=torch.float32),
+        ])  # fmt: skip
+        lay_out_rows[(count,)](
+            *tables, *rows, *self.table.shape, self.mask_id, block, _padded(block),
+            _padded(len(self.table)),
+        )  # fmt: skip
+        return rows
+
+    def step(self, rows: Rows, logits: Tensor) -> None:
+        """Fix some tokens from the `logits` of a pass over `rows`."""
+        unmask = Unmasker(rows.settings, self.mask_id)
+        self.advance(rows, unmask(logits, rows.input_ids, rows.masked, rows.steps, rows.positions))
+
+    def advance(self, rows: Rows, records: Tensor) -> None:
+        if not has_kernels(self.table.device):
+            reference.advance(self.progress, self.tokens, rows, records)
+            return
+        from sglang_ext.srt.layers.remasking.progress_kernels import advance_rows
+
+        advance_rows[(len(records),)](
+            self.progress, self.tokens, rows.slots, rows.lengths, rows.masked, records,
+            self.table.shape[1], self.block, _padded(self.block),
+        )  # fmt: skip
+
+    def warm_up(self, vocab_size: int) -> None:
+        """Compile the kernels, on a row of padding. Rows of logits may be aligned or not."""
+        if has_kernels(self.table.device):
+            logits = self.settings.new_zeros(self.block, vocab_size // 16 * 16 + 16)
+            for start in 0, 1:
+                self.step(self.lay_out(1), logits[:, start : start + vocab_size])
+
+
+def _padded(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,59 @@
+"""The running requests' share of the KV pool and of the prefix cache."""
+
+from collections import deque
+
+import numpy as np
+
+from sglang_ext.srt.compat.api import Req, Scheduler, alloc_token_slots, release_finished
+from sglang_ext.srt.layers.remasking import Canvas
+from sglang_ext.srt.layers.remasking import progress as column
+
+# Taken at a time. All of `max_new_tokens` is reserved, but the prefix cache may use it meanwhile.
+_AHEAD = 256
+
+
+class Memory:
+    def __init__(self, scheduler: Scheduler, canvas: Canvas) -> None:
+        self.scheduler, self.canvas = scheduler, canvas
+        self.held = np.zeros(len(canvas.table), np.int64)  # blocks
+        self.prompts: deque[Req] = deque()  # stored, and not yet in the prefix cache
+
+    def join(self, req: Req) -> None:
+        """SGLang has given it its cached prefix and one block."""
+        self.held[req.kv.req_pool_idx] = req.kv.kv_allocated_len // self.canvas.block
+        req.full_untruncated_fill_ids = req.origin_input_ids + req.output_ids
+
+    def grow(self, known: np.ndarray, reqs: dict[int, Req]) -> None:
+        """By the next pass, a request may be one block further than is `known`."""
+        needed, ends = known[:, column.BLOCK] + 2, known[:, column.END]
+        (slots,) = np.nonzero(self.held < np.minimum(needed, ends))
+        if not slots.size:
+            return
+        block = self.canvas.block
+        goals = np.minimum(needed + _AHEAD // block, ends)[slots]
+        spans = self.canvas.spans(slots, self.held[slots] * block, goals * block)
+        cells = alloc_token_slots(self.scheduler.tree_cache, len(spans))
+        self.canvas.table.view(-1)[spans] = cells.to(self.canvas.table.dtype)
+        self.held[slots] = goals
+        for slot, length in zip(slots.tolist(), (goals * block).tolist(), strict=True):
+            reqs[slot].kv.kv_allocated_len = reqs[slot].kv.kv_committed_len = length
+
+    def share_a_prompt(self) -> None:
+        """One for each pass, since a burst of them would leave the device waiting."""
+        while self.prompts:
+            req, block = self.prompts.popleft(), self.canvas.block
+            whole = len(req.origin_input_ids) // block * block
+            if req.ext_state.denoising and not req.finished() and whole > req.prefix_len:
+                req.extend_end = whole
+                self.scheduler.stash_chunked_request(req)
+                return
+
+    def release(self, reqs: list[Req]) -> None:
+        """Of requests that have ended and have been sent. No pass has stored their last block."""
+        allocator = self.scheduler.token_to_kv_pool_allocator
+        allocator.free_group_begin()
+        for req in reqs:
+            # The prefix cache takes whole blocks, up to this length.
+            req.finished_len = min(req.finished_len or 0, len(req.output_ids) - 1)
+            release_finished(req, self.scheduler)
+        allocator.free_group_end()
