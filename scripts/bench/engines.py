@@ -51,16 +51,15 @@ def _serve(
     from sglang.srt.entrypoints import engine as entry
 
     entry.Engine.run_scheduler_process_func = staticmethod(partial(_schedule, prepare))
-    engine = entry.Engine(**options)
-    engine.freeze_gc()  # as `launch_server` does
-    while (message := pipe.recv()) is not None:
-        job, digest = message
-        start = time.perf_counter()
-        result = job(engine)
-        ms = (time.perf_counter() - start) * 1e3
-        result = digest and digest(result)  # frees millions of tuples, between the timings
-        pipe.send((ms, result))
-    engine.shutdown()
+    with entry.Engine(**options) as engine:
+        engine.freeze_gc()  # as `launch_server` does
+        while (message := pipe.recv()) is not None:
+            job, digest = message
+            start = time.perf_counter()
+            result = job(engine)
+            ms = (time.perf_counter() - start) * 1e3
+            result = digest and digest(result)  # frees millions of tuples, between the timings
+            pipe.send((ms, result))
 
 
 def _release(_: Any) -> str:

@@ -23,6 +23,7 @@ _switched = ExitStack()
 
 def install() -> None:
     """Device time is between two events around each graph's replay. A CPU times its forward."""
+    from sglang.srt.managers.io_struct import RpcReqOutput
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor.model_runner import ModelRunner
 
@@ -44,21 +45,24 @@ def install() -> None:
         end.record()
         _spans.append(partial(start.elapsed_time, end))
 
+    def answer(scheduler: Any, request: Any) -> Any:
+        METHODS[request.method](scheduler, **request.parameters)
+        return RpcReqOutput(success=True, message="")
+
     patch.object(ModelRunner, "forward", counted).start()
     patch.object(torch.cuda.CUDAGraph, "replay", timed).start()
-    Scheduler.bench_passes, Scheduler.bench_weights = _write_passes, _set_weights
-    Scheduler.bench_switch = _switch
+    patch.object(Scheduler, "handle_rpc_request", answer).start()
 
 
 def passes(engine: Any) -> dict[str, float]:
     """Since the last call: their number, their rows with padding, and their time."""
     with tempfile.NamedTemporaryFile("r") as file:
-        engine.collective_rpc("bench_passes", path=file.name)
+        call(engine, "passes", path=file.name)
         return json.load(file)
 
 
 def call(engine: Any, method: str, **arguments: Any) -> None:
-    engine.collective_rpc(f"bench_{method}", **arguments)
+    engine.collective_rpc(method, **arguments)
 
 
 def _write_passes(scheduler: Any, path: str) -> None:
@@ -103,3 +107,8 @@ def _switch(scheduler: Any, without: str | None) -> None:
     }
     if without:
         _switched.enter_context(switches[without])
+
+
+METHODS: dict[str, Callable[..., None]] = {
+    "passes": _write_passes, "weights": _set_weights, "switch": _switch,
+}  # fmt: skip
