@@ -85,7 +85,7 @@ class AbsentCard:
 
 
 def canvas() -> remasking.Canvas:
-    return remasking.Canvas(torch.zeros(65, 4100, dtype=torch.int32), BLOCK, 7)
+    return remasking.Canvas(torch.zeros(65, 4100, dtype=torch.int32), BLOCK, 7, 64)
 
 
 def attend_blocks(rows: int, block: int, width: int, dtype: torch.dtype) -> None:

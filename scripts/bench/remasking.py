@@ -25,7 +25,7 @@ KEYS = {"dynamic_threshold": 0.95, "return_unmask_steps": True}  # the threshold
 STOCK: dict[str, Any] = {"temperature": 0}
 GREEDY = {"temperature": 0, "custom_params": KEYS}
 SAMPLED = {"temperature": 1, "top_p": 0.95, "custom_params": KEYS}
-PARTS = "the draw kernel", "the fix kernel", "the progress kernels", "spare rows"
+PARTS = "the draw kernel", "the fix kernel", "the progress kernels", "spare rows", "running ahead"
 Replies = list[dict[str, Any]]
 
 
@@ -138,7 +138,7 @@ def beside_stock(
 def parts(
     found: results.Results, case: results.Case, work: Work, ours: Engine, rounds: int
 ) -> None:
-    """What each kernel, and storing a block beside the next one's first step, is worth."""
+    """What each kernel and each part of the loop is worth."""
     variants = {"ours": Variant(ours, work, SAMPLED)}
     variants |= {f"without {part}": Variant(ours, work, SAMPLED, part) for part in PARTS}
     alike = agreement(Variant(ours, work, GREEDY), Variant(ours, work, GREEDY, "spare rows"), 16)

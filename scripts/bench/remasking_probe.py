@@ -84,7 +84,7 @@ def _set_weights(scheduler: Any, spread: bool) -> None:
 
 
 def _switch(scheduler: Any, without: str | None) -> None:
-    """Put a kernel's PyTorch twin in its place, or keep blocks from sharing a pass."""
+    """Put a kernel's PyTorch twin in its place, or turn a part of the loop off."""
     from sglang_ext.srt.layers.remasking import canvas, launchers, progress, reference
     from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
@@ -93,8 +93,8 @@ def _switch(scheduler: Any, without: str | None) -> None:
     assert denoiser is not None
     forecast, rows = denoiser.forecast, denoiser.forecast.rows
 
-    def one_row_each(known: Any, *flying: Any) -> int:
-        count, sizes = rows(known, *flying), forecast.graphs or range(1, forecast.most + 1)
+    def one_row_each() -> int:
+        known, count, sizes = denoiser.known, rows(), forecast.graphs or range(1, forecast.most + 1)
         if not known[known[:, progress.END] > 0, progress.TAKEN].all():
             return count  # for a prompt
         return min(count, sizes[bisect_left(sizes, len(denoiser.reqs))])
@@ -104,6 +104,7 @@ def _switch(scheduler: Any, without: str | None) -> None:
         "the fix kernel": patch.object(launchers, "fix", reference.fix),
         "the progress kernels": patch.object(canvas, "has_kernels", lambda _: False),
         "spare rows": patch.object(forecast, "rows", one_row_each),
+        "running ahead": patch.object(denoiser, "lead", 0),
     }
     if without:
         _switched.enter_context(switches[without])

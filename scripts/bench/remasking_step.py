@@ -59,7 +59,9 @@ def flashinfer(logits: Tensor, requests: list[Settings]) -> Callable[[], object]
 
     def draw() -> Tensor:
         probs = sampling.softmax(logits, heats)
-        drawn = sampling.top_k_top_p_sampling_from_probs(probs, top_k, top_p, "joint")
+        drawn = sampling.top_k_top_p_sampling_from_probs(
+            probs, top_k, top_p, filter_apply_order="joint"
+        )
         return probs.gather(1, drawn.long()[:, None])
 
     def greedy() -> object:

@@ -40,9 +40,9 @@ def planned(requests, count):
     running = [(slot, each.wanted()) for slot, each in sorted(requests.items()) if each.wanted()]
     rows, spare = [], count - len(running)
     for slot, blocks in running:
-        given = blocks[: 1 + spare]
+        given = blocks[: 1 + max(spare, 0)]
         rows, spare = rows + [(slot, index) for index in given], spare - len(given) + 1
-    return rows
+    return rows[:count]
 
 
 @pytest.mark.parametrize("kernels", [False, True])
@@ -50,7 +50,7 @@ def planned(requests, count):
 @given(block=st.sampled_from([1, 4, 6, 32]), seed=st.integers(0, 999))
 def test_passes_store_and_denoise_each_block_in_turn(kernels, block, seed):
     rng, table = random.Random(seed), torch.arange(SLOTS * 7 * block).int().view(SLOTS, -1)
-    canvas, requests = Canvas(table.to(DEVICE), block, MASK), {}
+    canvas, requests = Canvas(table.to(DEVICE), block, MASK, SLOTS + 3), {}
     with pytest.MonkeyPatch.context() as patch:
         use_kernels(patch, kernels)
         for _ in range(12):
@@ -61,7 +61,7 @@ def test_passes_store_and_denoise_each_block_in_turn(kernels, block, seed):
             elif rng.random() < 0.3:
                 del requests[slot]
                 canvas.leave([slot])
-            check_pass(canvas, requests, max(1, len(requests) + rng.randrange(4)), rng)
+            check_pass(canvas, requests, max(1, len(requests) + rng.randint(-1, 3)), rng)
 
 
 def check_pass(canvas, requests, count, rng):
@@ -107,39 +107,48 @@ def heads(*rows):
 
 
 @pytest.mark.parametrize(
-    ("known", "flying_rows", "graphs", "expected"),
+    ("known", "flying", "graphs", "expected"),
     [
-        ([(0, 5, 9, 0, 4)], 0, (), 6),  # a whole prompt
-        ([(0, 50, 90, 0, 4)], 0, (), 16),
-        ([(0, 5, 9, 0, 4)], 0, (1, 2, 4, 8), 8),
-        ([(0, 5, 9, 0, 4)], 4, (), 2),  # the rest of it
-        ([(5, 5, 9, 1, 3)], 1, (), 1),
-        ([(5, 5, 9, 3, 1)], 1, (), 2),  # the block is about to end
-        ([(8, 8, 9, 3, 1)], 1, (), 0),  # and the request with it
-        ([(0, 5, 9, 0, 4)], 0, (1, 2), 2),  # a graph beats more rows
-        ([(5, 5, 9, 0, 4)] * 3, 3, (1, 2), 3),  # unless it leaves out a request
+        ([(0, 5, 9, 0, 4)], [], (), 6),  # a whole prompt
+        ([(0, 50, 90, 0, 4)], [], (), 16),
+        ([(0, 5, 9, 0, 4)], [], (1, 2, 4, 8), 8),
+        ([(0, 5, 9, 0, 4)], [4], (), 2),  # the rest of it
+        ([(5, 5, 9, 1, 3)], [1], (), 1),
+        ([(5, 5, 9, 3, 1)], [1], (), 2),  # the block is about to end
+        ([(8, 8, 9, 3, 1)], [1], (), 0),  # and the request with it
+        ([(0, 5, 9, 0, 4)], [6, 1, 1, 1], (), 2),
+        ([(0, 5, 9, 0, 4)], [6, 1, 1, 1, 2], (), 1),
+        ([(7, 7, 9, 3, 1)], [1, 2, 1, 1, 1], (), 0),
+        ([(7, 7, 9, 3, 1)], [1, 1, 1, 1, 1], (), 1),  # one pass only stored
+        ([(0, 5, 9, 0, 4)], [], (1, 2), 2),  # a graph beats more rows
+        ([(5, 5, 9, 0, 4)] * 3, [3], (1, 2), 3),  # unless it leaves out a request
     ],
 )
-def test_the_forecast_of_rows(known, flying_rows, graphs, expected):
-    forecast, known = Forecast(len(known) + 1, 16, graphs), heads(*known)
-    forecast.allowed[:] = 4
-    assert forecast.rows(known, np.full(len(known), flying_rows > 0), flying_rows) == expected
+def test_the_forecast_of_rows(known, flying, graphs, expected):
+    forecast = Forecast(len(known) + 1, 4, 16, graphs)
+    forecast.allowed[:], forecast.guess[:] = 4, heads(*known)
+    for rows in flying:
+        forecast.follow(True, rows)
+    assert forecast.rows() == expected
 
 
 def test_the_forecast_learns_how_often_blocks_end_early():
-    forecast, before = Forecast(9, 16, ()), heads(*[(5, 5, 9, 0, 4)] * 8)
-    forecast.allowed[:] = 4
-    assert forecast.rows(before, np.ones(9, bool), 8) == 8
+    forecast, before = Forecast(9, 4, 16, ()), heads(*[(5, 5, 9, 0, 4)] * 8)
+    forecast.allowed[:], forecast.guess[:] = 4, before
+    forecast.follow(True, 8)
+    assert forecast.rows() == 8
     after = before.copy()
     after[1:, column.TAKEN] += 1
     after[1:3, column.BLOCK] += 1
     forecast.learn(before, after)
-    assert forecast.rows(before, np.ones(9, bool), 8) == 10
+    assert forecast.rows() == 10  # two blocks wait to be stored
+    forecast.follow(True, 10)
+    assert forecast.rows() == 10  # and two more probably will
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
 def test_a_pass_makes_no_host_sync():
-    canvas = Canvas(torch.zeros(SLOTS, 64, dtype=torch.int32, device=DEVICE), 4, MASK)
+    canvas = Canvas(torch.zeros(SLOTS, 64, dtype=torch.int32, device=DEVICE), 4, MASK, 2)
     canvas.warm_up(1000)
     logits, request = torch.randn(8, 1000, device=DEVICE), Request(1, 4, random.Random(0))
     torch.cuda.set_sync_debug_mode("error")

@@ -3,7 +3,8 @@
 PROBE=twins runs each kernel's PyTorch twin on the very tensors that the kernel gets, and
 PROBE=memory reports the allocator's peak around the fused head. Under PROBE=broken, each warm-up of
 a kernel fails. Under PROBE=absent, only the first process has the plugin. Under
-PROBE=bypassed, a layer seems to attend without SGLang's backend.
+PROBE=bypassed, a layer seems to attend without SGLang's backend. Under PROBE=ahead, the denoising
+loop runs ahead as it does with CUDA graphs.
 """
 
 import copy
@@ -18,7 +19,7 @@ import torch
 from sglang_ext.srt import layers
 from sglang_ext.srt.layers import attention, device, guidance
 from sglang_ext.srt.layers.logprobs import record_layout, records
-from sglang_ext.srt.layers.remasking import Unmasker
+from sglang_ext.srt.layers.remasking import Canvas, Unmasker
 from sglang_ext.srt.layers.thinking import BudgetTable
 
 
@@ -105,6 +106,12 @@ def add_a_layer(*_):
     Runtime.current.packing.layers.append(Runtime.current.packing.layers[0])
 
 
+def take_the_lead(*_):
+    from sglang_ext.srt.managers.scheduler.runtime import Runtime
+
+    Runtime.current.remasking.lead = 4
+
+
 PROBES = {
     "twins": [
         (layers, "fused_logprobs", head),
@@ -117,6 +124,7 @@ PROBES = {
     "broken": [(owner, "warm_up", broken) for owner in (records, guidance, BudgetTable)],
     "absent": [],
     "bypassed": [(attention, "warm_up", add_a_layer)],
+    "ahead": [(Canvas, "warm_up", take_the_lead)],
 }
 # SGLang's processes import this module anew, as their main module.
 for owner, name, probe in PROBES[os.environ["PROBE"]]:

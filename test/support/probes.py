@@ -7,6 +7,7 @@ from support.harness import GPU
 
 # On the CPU, the twins are all that runs.
 TWINS = {"PROBE": "twins"} if GPU else {}
+DENOISING = TWINS or {"PROBE": "ahead"}
 
 
 def reports(server, name):

@@ -4,7 +4,7 @@ import pytest
 from support.checkpoints import tiny_sdar
 from support.denoised import Model
 from support.harness import serve
-from support.probes import TWINS
+from support.probes import DENOISING
 
 
 @pytest.fixture(scope="package")
@@ -20,7 +20,7 @@ def model(sdar):
 @pytest.fixture(scope="package")
 def server(sdar):
     flags = "--dllm-algorithm Remasking --max-total-tokens 240 --admin-api-key admin"
-    with serve(sdar[0], flags, TWINS) as server:
+    with serve(sdar[0], flags, DENOISING) as server:
         server.http.headers["Authorization"] = "Bearer admin"  # SGLang 1.0 pauses for no one else
         yield server
         server.flush()

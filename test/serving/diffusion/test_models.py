@@ -4,7 +4,7 @@ import pytest
 from support.checkpoints import LLADA2_MASK, tiny_llada2
 from support.denoised import Model, block_flag, check_long_blocks, denoised
 from support.harness import serve
-from support.probes import TWINS, check_twins
+from support.probes import DENOISING, check_twins
 from support.scored import random_ids
 
 
@@ -15,7 +15,7 @@ def llada2(tmp_path_factory):
 
 @pytest.mark.each_release
 def test_llada2_with_its_own_block_length(llada2):
-    with serve(llada2[0], "--dllm-algorithm Remasking --context-length 250", TWINS) as server:
+    with serve(llada2[0], "--dllm-algorithm Remasking --context-length 250", DENOISING) as server:
         check_long_blocks(server, Model(llada2[1], 32, LLADA2_MASK))
         check_twins(server, "remasking")
         # The window holds seven whole blocks.

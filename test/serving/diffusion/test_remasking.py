@@ -22,7 +22,7 @@ from support.denoised import (
 )
 from support.fuzzing import VALUES, check_generate
 from support.harness import GPU, generation, run_program, serve
-from support.probes import check_twins
+from support.probes import DENOISING, check_twins
 from support.scored import arrays_of, random_ids
 
 from sglang_ext.params import DIFFUSION_KEYS
@@ -208,7 +208,7 @@ def test_a_cache_of_fp8(sdar, model):
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 def test_two_ranks_longer_blocks_and_an_incremental_stream(sdar, model, tmp_path):
     flags = "--dllm-algorithm Remasking --tp-size 2 --no-dllm-fdfo --incremental-streaming-output"
-    with serve(sdar[0], f"{flags} {block_flag(tmp_path, 16)}") as server:
+    with serve(sdar[0], f"{flags} {block_flag(tmp_path, 16)}", DENOISING) as server:
         check_long_blocks(server, model._replace(block=16))
         request = denoised(PROMPT, 40, denoising_steps=3)
         parts = [trace(event) for event in server.stream(**request)]

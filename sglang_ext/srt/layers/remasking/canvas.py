@@ -1,6 +1,7 @@
 """The running requests on the device, which go from block to block without the host."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,11 +28,17 @@ class Arrival(NamedTuple):
 class Canvas:
     """Tokens, settings and progress, by the slots of `table`, which lists their cells of KV."""
 
-    def __init__(self, table: Tensor, block: int, mask_id: int) -> None:
+    def __init__(self, table: Tensor, block: int, mask_id: int, most_rows: int) -> None:
         self.table, self.block, self.mask_id = table, block, mask_id
         self.tokens = torch.zeros_like(table)
         self.progress = table.new_zeros(len(table), column.HEAD + block * column.PLACE_WORDS)
         self.settings = upload([IDLE] * len(table), table.device)
+        long = partial(table.new_zeros, most_rows, dtype=torch.int64)
+        self._buffers = Rows(
+            long(), long(), long(), long(block), long(block), long(block), long(block).bool(),
+            self.settings.new_zeros(most_rows, WORDS),
+        )  # fmt: skip
+        self._rows: dict[int, Rows] = {}
 
     def join(self, arrivals: Sequence[Arrival]) -> np.ndarray:
         """Returns the heads of their progress."""
@@ -61,19 +68,23 @@ class Canvas:
     def leave(self, slots: Sequence[int]) -> None:
         self.progress.index_fill_(0, to_device(np.array(slots), self.table.device), 0)
 
+    def rows(self, count: int) -> Rows:
+        """The inputs of any pass with so many rows. `lay_out` fills them in."""
+        if count not in self._rows:
+            self._rows[count] = Rows._make(buffer[:count] for buffer in self._buffers)
+        return self._rows[count]
+
     def lay_out(self, count: int) -> Rows:
         """The rows of the next pass."""
         tables, block = (self.progress, self.tokens, self.settings, self.table), self.block
+        rows = self.rows(count)
         if not has_kernels(self.table.device):
-            return reference.lay_out(*tables, count, block, self.mask_id)
+            found = reference.lay_out(*tables, count, block, self.mask_id)
+            for buffer, values in zip(rows, found, strict=True):
+                buffer.copy_(values)
+            return rows
         from sglang_ext.srt.layers.remasking.progress_kernels import lay_out_rows
 
-        new = self.table.new_empty
-        rows = Rows._make([
-            *(new(count, dtype=torch.int64) for _ in range(3)),
-            *(new(count, block, dtype=torch.int64) for _ in range(3)),
-            new(count, block, dtype=torch.bool), new(count, WORDS, dtype=torch.float32),
-        ])  # fmt: skip
         lay_out_rows[(count,)](
             *tables, *rows, *self.table.shape, self.mask_id, block, _padded(block),
             _padded(len(self.table)),

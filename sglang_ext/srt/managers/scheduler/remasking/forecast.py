@@ -1,7 +1,7 @@
-"""How many rows the next pass should have, before the result of the last one is known.
+"""How many rows the next pass should have, before the results of those under way are known.
 
-The device shares out whatever rows it gets. With too few, a finished block is stored in a pass of
-its own, and with too many, some are idle. Neither changes a token.
+The device shares out whatever rows it gets. With too few, a block waits for a later pass, and with
+too many, some are idle. Neither changes a token.
 """
 
 import math
@@ -18,32 +18,46 @@ _NEGLIGIBLE = 0.05  # rows
 
 
 class Forecast:
-    def __init__(self, slots: int, most: int, graphs: Sequence[int]) -> None:
+    def __init__(self, slots: int, block: int, most: int, graphs: Sequence[int]) -> None:
         """`graphs` are the counts of rows that have a CUDA graph, in rising order."""
-        self.most, self.graphs = most, graphs
+        self.block, self.most, self.graphs = block, most, graphs
         self.allowed = np.zeros(slots, np.int32)  # steps for a block
+        self.guess = np.zeros((slots, column.HEAD), np.int32)  # if no block ends early
+        self.unsure = 0  # blocks that the last pass may have ended, and that would then be stored
         self.early = self.chances = 0.0
 
-    def rows(self, known: np.ndarray, flying: np.ndarray, flying_rows: int) -> int:
-        """`known` is the progress before the pass that is under way for the slots `flying`."""
-        wanted = wanted_rows(known)
-        given = shared_rows(wanted * flying, flying_rows)
-        denoises = (given == wanted) & (wanted > 0)
-        ends, is_last = self._must_end(known), known[:, column.BLOCK] + 1 == known[:, column.END]
-        chance = np.where(ends, 1, self.early / max(self.chances, 1))
-        wanted = np.where(denoises, np.where(is_last, ~ends, 1 + chance), wanted - given)
-        count = min(math.ceil(wanted.sum() - _NEGLIGIBLE), self.most)
-        if count and self.graphs and np.count_nonzero(wanted) <= self.graphs[-1]:
+    def rows(self) -> int:
+        wanted = wanted_rows(self.guess)
+        running, likely = np.count_nonzero(wanted), self.unsure * self.early / max(self.chances, 1)
+        count = (
+            min(int(wanted.sum()) + math.ceil(likely - _NEGLIGIBLE), self.most) if running else 0
+        )
+        if count and self.graphs and running <= self.graphs[-1]:
             return self.graphs[bisect_left(self.graphs, min(count, self.graphs[-1]))]
         return count
 
+    def follow(self, slots: np.ndarray, rows: int) -> None:
+        """Guess the result of a pass that was launched for the `slots` that are true."""
+        guess, wanted = self.guess, wanted_rows(self.guess) * slots
+        given = shared_rows(wanted, rows)
+        denoises = (given == wanted) & (wanted > 0)
+        ends = denoises & self._must_end(guess)
+        stored, block, end, step, masks, _ = guess.T
+        self.unsure = np.count_nonzero((denoises ^ ends) & (block + 1 < end))
+        stored += given - denoises
+        block += ends
+        step += denoises
+        masks -= denoises
+        step[ends], masks[ends] = 0, self.block
+
     def learn(self, before: np.ndarray, after: np.ndarray) -> None:
-        """Count the steps that ended a block although they did not have to."""
+        """Start again from a pass's result, and count the blocks that it ended early."""
+        self.guess, self.unsure = after.copy(), 0
         free = (after[:, column.TAKEN] > before[:, column.TAKEN]) & ~self._must_end(before)
-        if free.any():
+        if chances := np.count_nonzero(free):
             ended = after[:, column.BLOCK] > before[:, column.BLOCK]
             self.early = _MEMORY * self.early + np.count_nonzero(free & ended)
-            self.chances = _MEMORY * self.chances + np.count_nonzero(free)
+            self.chances = _MEMORY * self.chances + chances
 
     def _must_end(self, known: np.ndarray) -> np.ndarray:
         return (known[:, column.MASKS] == 1) | (known[:, column.STEP] + 1 >= self.allowed)

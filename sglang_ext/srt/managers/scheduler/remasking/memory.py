@@ -10,6 +10,7 @@ from sglang_ext.srt.layers.remasking import progress as column
 
 # Taken at a time. All of `max_new_tokens` is reserved, but the prefix cache may use it meanwhile.
 _AHEAD = 256
+_LOW = 3  # blocks
 
 
 class Memory:
@@ -23,14 +24,22 @@ class Memory:
         self.held[req.kv.req_pool_idx] = req.kv.kv_allocated_len // self.canvas.block
         req.full_untruncated_fill_ids = req.origin_input_ids + req.output_ids
 
-    def grow(self, known: np.ndarray, reqs: dict[int, Req]) -> None:
-        """By the next pass, a request may be one block further than is `known`."""
-        needed, ends = known[:, column.BLOCK] + 2, known[:, column.END]
+    def running_low(self, known: np.ndarray) -> int:
+        """How many requests may have to grow within a few passes."""
+        enough = np.minimum(known[:, column.BLOCK] + _LOW + 1, known[:, column.END])
+        return int(np.count_nonzero(self.held < enough))
+
+    def grow(self, known: np.ndarray, reqs: dict[int, Req], unread: int) -> None:
+        """Each `unread` pass may have taken a request one block further than is `known`.
+
+        With none, the device is waiting, so the prefix cache is asked to evict little.
+        """
+        needed, ends = known[:, column.BLOCK] + 1 + unread, known[:, column.END]
         (slots,) = np.nonzero(self.held < np.minimum(needed, ends))
         if not slots.size:
             return
         block = self.canvas.block
-        goals = np.minimum(needed + _AHEAD // block, ends)[slots]
+        goals = np.minimum(needed + (_AHEAD // block if unread else _LOW - 1), ends)[slots]
         spans = self.canvas.spans(slots, self.held[slots] * block, goals * block)
         cells = alloc_token_slots(self.scheduler.tree_cache, len(spans))
         self.canvas.table.view(-1)[spans] = cells.to(self.canvas.table.dtype)
@@ -38,18 +47,20 @@ class Memory:
         for slot, length in zip(slots.tolist(), (goals * block).tolist(), strict=True):
             reqs[slot].kv.kv_allocated_len = reqs[slot].kv.kv_committed_len = length
 
-    def share_a_prompt(self) -> None:
-        """One for each pass, since a burst of them would leave the device waiting."""
-        while self.prompts:
+    def share_prompts(self, most: int) -> None:
+        """A few at a time, since a burst of them would leave the device waiting."""
+        while self.prompts and most:
             req, block = self.prompts.popleft(), self.canvas.block
             whole = len(req.origin_input_ids) // block * block
             if req.ext_state.denoising and not req.finished() and whole > req.prefix_len:
                 req.extend_end = whole
                 self.scheduler.stash_chunked_request(req)
-                return
+                most -= 1
 
     def release(self, reqs: list[Req]) -> None:
         """Of requests that have ended and have been sent. No pass has stored their last block."""
+        if not reqs:
+            return
         allocator = self.scheduler.token_to_kv_pool_allocator
         allocator.free_group_begin()
         for req in reqs:

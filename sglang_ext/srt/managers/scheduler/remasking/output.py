@@ -9,7 +9,7 @@ from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.layers.logprobs.record_layout import FIXED_WORDS
 from sglang_ext.srt.layers.remasking import progress as column
 
-_PASSES_PER_REPORT = 40
+_TURNS_PER_REPORT = 40  # of the scheduler's loop
 
 
 def send(reqs: list[Req], words: np.ndarray, scheduler: Scheduler) -> None:
@@ -44,7 +44,7 @@ class Reports:
         self._report(running, log_input_tokens=sum(r.seqlen - r.prefix_len for r in batch.reqs))
 
     def passed(self, running: dict[int, Req]) -> None:
-        if self.scheduler.forward_ct % _PASSES_PER_REPORT == 0:
+        if self.scheduler.forward_ct % _TURNS_PER_REPORT == 0:
             fields = (field.name for field in dataclasses.fields(self.last.prefill_stats))
             self._report(running, num_new_seqs=0, **{x: 0 for x in fields if x.endswith("tokens")})
 
