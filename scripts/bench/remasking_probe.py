@@ -79,7 +79,7 @@ def _set_weights(scheduler: Any, spread: bool) -> None:
     model = scheduler.tp_worker.model_runner.model
     models.seed_weights(model)
     for name, weight in model.named_parameters():
-        for part, factor in ("embed", 1 / 8), ("q_norm", 3), ("lm_head", 12):
+        for part, factor in ("q_norm", 3), ("lm_head", 12):
             weight *= factor if spread and part in name else 1
 
 

@@ -73,12 +73,12 @@ def test_the_next_turn_reads_only_stored_blocks_from_the_cache(server, model, ne
 
 def test_a_running_request_shares_its_prompt(server, model):
     server.flush()
-    prompt = random_ids(21, 6, 1000)
-    stream = events(server, denoised(prompt, 150, **SLOW), rid="first")
+    prompt = random_ids(37, 6, 1000)
+    stream = events(server, denoised(prompt, 138, **SLOW), rid="first")
     next(stream), next(stream)
     reply = server.generate(**denoised(prompt, 6))
     server.post("/abort_request", rid="first")
     assert list(stream)[-1]["meta_info"]["finish_reason"]["type"] == "abort"
-    assert reply["meta_info"]["cached_tokens"] == 20
+    assert reply["meta_info"]["cached_tokens"] == 36
     check_denoised(model, denoised(prompt, 6), reply)
     server.flush()

@@ -141,8 +141,7 @@ class Denoiser:
         reqs = [self.reqs[slot] for slot in slots.tolist()]
         if not reqs:
             return []
-        if not self.scheduler.tree_cache.disable:
-            self.memory.prompts.extend(req for req in reqs if not req.output_ids)
+        self.memory.stored([req for req in reqs if not req.output_ids])
         output.send(reqs, progress[slots, column.HEAD :], self.scheduler)
         ended = [req for req in reqs if req.finished()]
         self._leave([req.kv.req_pool_idx for req in ended])

@@ -11,6 +11,7 @@ from sglang_ext.srt.layers.remasking import progress as column
 # Taken at a time. All of `max_new_tokens` is reserved, but the prefix cache may use it meanwhile.
 _AHEAD = 256
 _LOW = 3  # blocks
+_WORTH_SHARING = 32  # tokens. A node of the prefix cache costs the host more than fewer would save.
 
 
 class Memory:
@@ -46,6 +47,11 @@ class Memory:
         self.held[slots] = goals
         for slot, length in zip(slots.tolist(), (goals * block).tolist(), strict=True):
             reqs[slot].kv.kv_allocated_len = reqs[slot].kv.kv_committed_len = length
+
+    def stored(self, reqs: list[Req]) -> None:
+        """These requests have finished their first block, and so their prompts are stored."""
+        if not self.scheduler.tree_cache.disable:
+            self.prompts.extend(r for r in reqs if r.seqlen - r.prefix_len >= _WORTH_SHARING)
 
     def share_prompts(self, most: int) -> None:
         """A few at a time, since a burst of them would leave the device waiting."""
