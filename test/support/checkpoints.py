@@ -107,7 +107,9 @@ def tiny_llada2(folder):
     torch.manual_seed(0)
     model = transformers.Glm4MoeForCausalLM(config)
     model.lm_head.weight.data[:1000] *= 10
-    model.model.layers[1].mlp.gate.e_score_correction_bias.normal_(0, 0.1)
+    bias = model.model.layers[1].mlp.gate.e_score_correction_bias.normal_(0, 0.1)
+    if torch.cuda.is_available():  # in bfloat16, a near tie would pick other experts
+        bias[[5, 6]] += 3
     model.bfloat16().save_pretrained(folder)
     model = transformers.Glm4MoeForCausalLM.from_pretrained(folder, dtype=torch.float32)
     weights = load_file(path := folder / "model.safetensors")
