@@ -131,7 +131,6 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "decoding": partial(decoding, 0),
     "speculative decoding": partial(decoding, 3),
     "remasking step": lambda: turned(ratios(cases("remasking_step"), "{logits}: {filters}")),
-    "remasking": lambda: ratios(cases("remasking"), "{shape}, {requests} requests"),
     "evaluation": partial(evaluation, False),
     "evaluation, GPU": partial(evaluation, True),
     "short items": partial(short_items, False),
