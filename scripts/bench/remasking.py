@@ -142,7 +142,9 @@ def parts(
     variants = {"ours": Variant(ours, work, SAMPLED)}
     variants |= {f"without {part}": Variant(ours, work, SAMPLED, part) for part in PARTS}
     alike = agreement(Variant(ours, work, GREEDY), Variant(ours, work, GREEDY, "spare rows"), 16)
-    found.add(case, in_turns(variants, rounds), same_tokens=alike)
+    times = in_turns(variants, rounds)
+    device = {name: np.round(v.seen["device"][1:], 3).tolist() for name, v in variants.items()}
+    found.add(case, times, same_tokens=alike, device=device)
 
 
 def alone(engine: Any, strategy: str) -> Replies:
@@ -192,8 +194,7 @@ def main() -> None:
             case = {"shape": args.shape, "sglang": ours.release()} | work._asdict()
             for cache, each in named.items():
                 beside_stock(found, case | {"cache": cache}, work, each, args.rounds)
-            if work.requests < OPTIONS["max_running_requests"]:
-                parts(worth, case, work, ours, args.rounds)
+            parts(worth, case | {"cache": True}, work, named[True]["ours"], args.rounds)
         check_graphs(found, ours, eager)
     found.finish()
 
