@@ -33,18 +33,19 @@ class Work(NamedTuple):
     requests: int
     spread: bool = False  # confidences, lengths and arrivals
 
-    def draw(self, seed: int) -> tuple[list[list[int]], list[int], list[float]]:
-        """Prompts that no cache has seen, their new tokens, and when they arrive."""
+    def draw(self, seed: int, wording: int) -> tuple[list[list[int]], list[int], list[float]]:
+        """Prompts, their new tokens, and when they arrive. `wording` changes only the tokens."""
         random, count, scale = np.random.default_rng([seed, *self]), self.requests, 8 if GPU else 1
         lengths, new = np.full(count, 16), np.full(count, 8 * scale)
         if self.spread:
             lengths, new = (random.integers(least, 16 * scale + 1, count) for least in (8, 16))
-        prompts = [random.integers(models.THINK, size=length).tolist() for length in lengths]
+        drawn = (random.integers(models.THINK, size=length) for length in lengths)
+        prompts = [((tokens + wording) % models.THINK).tolist() for tokens in drawn]
         return prompts, new.tolist(), random.exponential(0.005, count).cumsum().tolist()
 
 
-def decode(engine: Any, work: Work, seed: int, form: dict[str, Any]) -> Replies:
-    prompts, new, arrivals = work.draw(seed)
+def decode(engine: Any, work: Work, seed: int, wording: int, form: dict[str, Any]) -> Replies:
+    prompts, new, arrivals = work.draw(seed, wording)
     params = [form | {"max_new_tokens": count, "ignore_eos": True} for count in new]
     logprobs = form["temperature"] > 0
     if not work.spread:
@@ -71,10 +72,16 @@ def traces(replies: Replies) -> list[tuple[int, list[int], list[int]]]:
 
 
 class Variant:
-    """A way to do some work. Its first run warms it up. Its n-th run has any other's prompts."""
+    """A way to do some work. Its first run warms it up. Its n-th run has any other's prompts.
 
-    def __init__(self, engine: Engine, work: Work, form: dict[str, Any], without: str = "") -> None:
-        self.engine, self.work, self.form, self.without = engine, work, form, without
+    Variants that share an engine differ in `wording`, so that none finds another's prompts cached.
+    """
+
+    def __init__(
+        self, engine: Engine, work: Work, form: dict[str, Any], without: str = "", wording: int = 0
+    ) -> None:
+        self.engine, self.form, self.without = engine, form, without
+        self.job = partial(decode, work=work, wording=wording, form=form)
         self.seen: dict[str, list[Any]] = defaultdict(list)
         self()
 
@@ -83,8 +90,7 @@ class Variant:
         if self.form is not STOCK:
             engine.result(partial(probe.call, method="switch", without=self.without), bool)
         engine.result(probe.passes, dict)
-        job = partial(decode, work=self.work, seed=len(self.seen["traces"]), form=self.form)
-        ms, found = engine.run(job, traces)
+        ms, found = engine.run(partial(self.job, seed=len(self.seen["traces"])), traces)
         for name, value in (engine.result(probe.passes, dict) | {"traces": found}).items():
             self.seen[name].append(value)
         return ms
@@ -139,8 +145,10 @@ def parts(
     found: results.Results, case: results.Case, work: Work, ours: Engine, rounds: int
 ) -> None:
     """What each kernel and each part of the loop is worth."""
-    variants = {"ours": Variant(ours, work, SAMPLED)}
-    variants |= {f"without {part}": Variant(ours, work, SAMPLED, part) for part in PARTS}
+    variants = {
+        f"without {part}" if part else "ours": Variant(ours, work, SAMPLED, part, wording)
+        for wording, part in enumerate(("", *PARTS), 1)
+    }
     alike = agreement(Variant(ours, work, GREEDY), Variant(ours, work, GREEDY, "spare rows"), 16)
     times = in_turns(variants, rounds)
     device = {name: np.round(v.seen["device"][1:], 3).tolist() for name, v in variants.items()}
