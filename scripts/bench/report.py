@@ -89,6 +89,12 @@ def decoding(drafts: int) -> Rows:
     return rows
 
 
+def remasking_parts() -> Rows:
+    found = cases("remasking_parts")
+    names = (str(run["case"]["requests"]) + ", spread" * run["case"]["spread"] for run in found)
+    return [["Requests", *names], *ratios(found, "")[1:]]
+
+
 def waits() -> Rows:
     [run] = cases("operation")
     return [["Call", "Longest wait, ms"], *([k, str(Figure.of(v))] for k, v in run["ms"].items())]
@@ -131,6 +137,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "decoding": partial(decoding, 0),
     "speculative decoding": partial(decoding, 3),
     "remasking step": lambda: turned(ratios(cases("remasking_step"), "{logits}: {filters}")),
+    "remasking parts": remasking_parts,
     "evaluation": partial(evaluation, False),
     "evaluation, GPU": partial(evaluation, True),
     "short items": partial(short_items, False),
