@@ -43,7 +43,7 @@ class Forecast:
         denoises = (given == wanted) & (wanted > 0)
         ends = denoises & self._must_end(guess)
         stored, block, end, step, masks, _ = guess.T
-        self.unsure = np.count_nonzero((denoises ^ ends) & (block + 1 < end))
+        self.unsure = int(np.count_nonzero((denoises ^ ends) & (block + 1 < end)))
         stored += given - denoises
         block += ends
         step += denoises
