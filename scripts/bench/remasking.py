@@ -74,7 +74,7 @@ def traces(replies: Replies) -> list[tuple[int, list[int], list[int]]]:
 class Variant:
     """A way to do some work. Its first run warms it up. Its n-th run has any other's prompts.
 
-    Variants that share an engine differ in `wording`, so that none finds another's prompts cached.
+    Those timed on one engine differ in `wording`, so that none finds another's prompts cached.
     """
 
     def __init__(
@@ -94,6 +94,10 @@ class Variant:
         for name, value in (engine.result(probe.passes, dict) | {"traces": found}).items():
             self.seen[name].append(value)
         return ms
+
+    def device_ms(self) -> list[float]:
+        """The time of each round's passes."""
+        return [round(ms, 3) for ms in self.seen["device"][1:]]
 
     def steps(self) -> list[int]:
         """Those of each block that lies whole within an output."""
@@ -129,7 +133,7 @@ def beside_stock(
     ours = Variant(named["ours"], work, SAMPLED)
     variants = {"ours": ours} | variants
     times: Times = {"our passes": []} | in_turns(variants, rounds)
-    times["our passes"] = [round(ms, 3) for ms in ours.seen["device"][1:]]
+    times["our passes"] = ours.device_ms()
     shares = np.bincount(ours.steps(), minlength=BLOCK + 1)[1:] / len(ours.steps())
     each = {
         key: {name: round(float(np.median(v.seen[key][1:])), 1) for name, v in variants.items()}
@@ -151,7 +155,7 @@ def parts(
     }
     alike = agreement(Variant(ours, work, GREEDY), Variant(ours, work, GREEDY, "spare rows"), 16)
     times = in_turns(variants, rounds)
-    device = {name: np.round(v.seen["device"][1:], 3).tolist() for name, v in variants.items()}
+    device = {name: variant.device_ms() for name, variant in variants.items()}
     found.add(case, times, same_tokens=alike, device=device)
 
 
