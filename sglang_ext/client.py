@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sglang_ext import calls, remote
+from sglang_ext import remote
+from sglang_ext.api import calls
+from sglang_ext.api.errors import TooLarge
 from sglang_ext.srt import compat
 
 T = TypeVar("T")
@@ -126,9 +128,9 @@ async def ask(
             async with places:
                 return [await send({"items": items[first:stop], **options})]
         except ValueError as error:
-            if not isinstance(error, calls.TooLarge) or stop - first == 1:
+            if not isinstance(error, TooLarge) or stop - first == 1:
                 cause = str(error)
-                if isinstance(error, calls.TooLarge) and not blamed(error):
+                if isinstance(error, TooLarge) and not blamed(error):
                     cause = f"items[0]: {cause}"
                 renamed = _NAMES_ITEM.sub(lambda m: f"items[{first + int(m[1])}]{m[2]}", cause)
                 raise ValueError(renamed) from None

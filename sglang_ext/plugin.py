@@ -61,7 +61,8 @@ def _register_features() -> None:
             "it extends. Unset that, or set SGLANG_EXT_DISABLE=1."
         )
     from sglang_ext.srt.managers.scheduler.remasking.algorithm import Remasking
-    from sglang_ext.srt.managers.tokenizer import req_state, routes
+    from sglang_ext.srt.managers.tokenizer import req_state
+    from sglang_ext.srt.managers.tokenizer.scoring import routes
 
     apply_hooks(served_hooks(api.FEATURE_HOOKS), "sglang_ext.srt.hooks")
     api.SchedulerOutputStreamer.has_additional_customized_info = True

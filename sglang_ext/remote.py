@@ -15,8 +15,8 @@ import httpx
 import msgspec
 import numpy as np
 
-from sglang_ext import wire
-from sglang_ext.calls import TooLarge
+from sglang_ext.api import wire
+from sglang_ext.api.errors import TooLarge
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_ext.srt.managers.tokenizer.allowance import Allowance
+from sglang_ext.srt.managers.tokenizer.scoring.allowance import Allowance
 
 holders = st.tuples(st.integers(0, 14), st.integers(0, 5), st.none() | st.integers(0, 9))
 

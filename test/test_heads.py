@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support.harness import GPT2
 
-from sglang_ext import load_head, wire
+from sglang_ext import load_head
+from sglang_ext.api import wire
 
 SMALL = {
     "vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2,

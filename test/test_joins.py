@@ -10,9 +10,9 @@ from support.checkpoints import llama2_tokenizer
 from support.harness import GPT2
 from support.templates import assistant, template, user
 
-from sglang_ext.protocol import parse_request
+from sglang_ext.api.scoring import parse_request
 from sglang_ext.srt.managers.tokenizer.chats import Chats
-from sglang_ext.srt.managers.tokenizer.score_inputs import ItemEncoder
+from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
 
 WORDS = ["Paris", "Answer", " is", "ab", "a", " ", "  ", "\n", '["', '"]', "]\n", ": ", ".", "42"]
 TEXTS = st.lists(st.sampled_from([*WORDS, "é", "日本", "😀"]), min_size=2, max_size=8).map("".join)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from support.packed import bulk_items
 
 from sglang_ext.srt.managers.io_struct import PackLimits
-from sglang_ext.srt.managers.tokenizer import packs
-from sglang_ext.srt.managers.tokenizer.sequences import Sequences
+from sglang_ext.srt.managers.tokenizer.scoring import packs
+from sglang_ext.srt.managers.tokenizer.scoring.sequences import Sequences
 
 
 def planned(items, tokens, longest=None):

@@ -139,7 +139,7 @@ def test_a_ray_actor_loads_plugins_as_it_unpickles_its_ports(monkeypatch):
 
 def test_a_prompt_whose_ids_come_later_is_not_empty():
     """Under `--language-only`, the scheduler gets a prompt with images from the encoder."""
-    from sglang_ext.srt.managers.tokenizer.validation import _check_prompt
+    from sglang_ext.srt.managers.tokenizer.request.validation import _check_prompt
 
     absent = "input_ids input_embeds mm_inputs positional_embed_overrides session_params"
     request = SimpleNamespace(**dict.fromkeys(absent.split()), need_wait_for_mm_inputs=True)
@@ -152,7 +152,7 @@ def test_a_prompt_whose_ids_come_later_is_not_empty():
 def test_only_a_plain_head_is_fused():
     from sglang.srt.layers.logits_processor import LogitsProcessor
 
-    from sglang_ext.srt.managers.scheduler.lm_head import is_fusable
+    from sglang_ext.srt.managers.scheduler.logprobs.lm_head import is_fusable
 
     class Overriding(LogitsProcessor):
         def _compute_lm_head(self, *args, **kwargs):

@@ -8,7 +8,7 @@ import pytest
 from support.templates import CALLS, assistant, user
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from sglang_ext.srt.managers.tokenizer.turns import Turns
+from sglang_ext.tokenization.turns import Turns
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 THOUGHTS = {"reasoning_content": "A-thought", "thinking": "A-thought"}

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
 
-from sglang_ext import wire
+from sglang_ext.api import wire
 from sglang_ext.srt.managers.tokenizer import json_pieces
 
 

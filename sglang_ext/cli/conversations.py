@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sglang_ext.protocol import Messages, is_messages
+from sglang_ext.api.scoring import Messages, is_messages
 
 _ROLES = {
     "human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant",

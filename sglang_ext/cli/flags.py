@@ -6,11 +6,11 @@ import os
 from typing import Any
 
 from sglang_ext import remote
+from sglang_ext.api.scoring import MAX_TOP_K, parse_request
 from sglang_ext.cli import engine, sources, tables, text
 from sglang_ext.cli.layouts import Layout
 from sglang_ext.cli.lines import Input
 from sglang_ext.cli.readers import Reading
-from sglang_ext.protocol import MAX_TOP_K, parse_request
 
 DEFAULT_MODEL = "openai-community/gpt2"
 _PAGE_TOP_K = 5

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from sglang_ext.api.params import describe
+from sglang_ext.api.scoring import Item, Messages
 from sglang_ext.cli.conversations import as_messages, decoded, has_question, with_images
-from sglang_ext.params import describe
-from sglang_ext.protocol import Item, Messages
 
 Fields = dict[str, Any]
 

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from sglang_ext.api.scoring import Item
 from sglang_ext.cli.conversations import text_of
 from sglang_ext.cli.lines import Line
 from sglang_ext.cli.pieces import Pieces
@@ -16,7 +17,6 @@ from sglang_ext.cli.staging import Staged
 from sglang_ext.cli.stride import runs
 from sglang_ext.client import Score
 from sglang_ext.evaluation.served import Served
-from sglang_ext.protocol import Item
 
 Span = tuple[str, int, str]
 

@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from sglang_ext import calls
+from sglang_ext.api import calls
 from sglang_ext.cli import jsonl, sources
 from sglang_ext.cli.lines import Input
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from sglang_ext import calls
+from sglang_ext.api import calls
 from sglang_ext.cli import flags, jsonl, record, resume, runs, table
 from sglang_ext.cli.engine import started
 from sglang_ext.cli.lines import Input, Line, without_nulls

@@ -10,12 +10,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
-from sglang_ext import calls, client
+from sglang_ext import client
+from sglang_ext.api import calls
+from sglang_ext.api.scoring import is_messages
 from sglang_ext.cli import images, record, stride
 from sglang_ext.cli.conversations import text_of
 from sglang_ext.cli.lines import Line
 from sglang_ext.evaluation.served import Served
-from sglang_ext.protocol import is_messages
 
 
 class Job(NamedTuple):

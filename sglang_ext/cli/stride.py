@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sglang_ext import wire
+from sglang_ext.api import wire
+from sglang_ext.api.scoring import Item
 from sglang_ext.client import Score
-from sglang_ext.protocol import Item
 
 
 def spans(context: int, total: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
+from sglang_ext.api.scoring import is_messages
 from sglang_ext.cli.conversations import text_of
 from sglang_ext.cli.jsonl import Stream
 from sglang_ext.cli.lines import Line
 from sglang_ext.cli.record import Record
-from sglang_ext.protocol import is_messages
 
 _TEXT_WIDTH = 60
 

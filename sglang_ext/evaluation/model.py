@@ -14,12 +14,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from sglang_ext import calls
+from sglang_ext.api import calls
 from sglang_ext.client import Score
 from sglang_ext.evaluation.sampling import sampling_params
 from sglang_ext.evaluation.served import Ids, Local, Remote, Served
 from sglang_ext.srt import compat
-from sglang_ext.srt.managers.tokenizer.texts import Texts, encode_all
+from sglang_ext.tokenization.joins import Texts, encode_all
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from sglang_ext.params import PUBLIC_KEYS
+from sglang_ext.api.params import PUBLIC_KEYS
 
 _SGLANG_KEYS = frozenset(
     {

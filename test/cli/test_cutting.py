@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lm_eval.utils import get_rolling_token_windows
 from support.harness import GPT2
 
-from sglang_ext import calls
+from sglang_ext.api import calls
 from sglang_ext.cli.pieces import Pieces
 from sglang_ext.cli.stride import spans
 

@@ -86,7 +86,7 @@ def test_hidden_states_come_sglangs_way_where_our_socket_is_out_of_reach(engine,
 
 
 def test_a_list_over_a_limit_is_split(engine, monkeypatch):
-    monkeypatch.setattr("sglang_ext.srt.managers.tokenizer.score_prompts.MAX_TOKENS", 10)
+    monkeypatch.setattr("sglang_ext.srt.managers.tokenizer.scoring.score_prompts.MAX_TOKENS", 10)
     items = [{"context": [5], "continuation": [6 + n] * 3} for n in range(7)]
     assert [result.token_ids[0] for result in score(engine, items)] == list(range(6, 13))
 

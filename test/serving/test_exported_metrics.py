@@ -6,7 +6,7 @@ import time
 from support.harness import serve
 from support.scored import check_arrays, check_reply, reference
 
-from sglang_ext import wire
+from sglang_ext.api import wire
 
 REQUEST = {"input_ids": [5, 6, 7], "new": 2, "logprob_start_len": 0, "top_logprobs_num": 2}
 

@@ -62,7 +62,7 @@ def test_a_decoding_step_makes_no_host_sync(width):
     from sglang_ext.srt.layers.logprobs import record_layout
     from sglang_ext.srt.layers.logprobs.records import Accepted
     from sglang_ext.srt.managers.io_struct import LogprobRequest
-    from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
+    from sglang_ext.srt.managers.scheduler.logprobs.output_logprobs import OutputLogprobs
     from sglang_ext.srt.managers.scheduler.req_state import LogprobState, OutputRecords
     from sglang_ext.srt.managers.scheduler.step import Plan, Step
 

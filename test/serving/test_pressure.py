@@ -12,7 +12,8 @@ from support.harness import GPT2, RETRACT, generation, serve
 from support.packed import check_bulk
 from support.scored import arrays_of, check_arrays, check_mixed, close, random_ids, reference
 
-from sglang_ext import score, wire
+from sglang_ext import score
+from sglang_ext.api import wire
 
 V = 50257
 

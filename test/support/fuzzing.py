@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from sglang_ext import params, protocol
+from sglang_ext.api import params, scoring
 from support.harness import generation
 
 KEYS = sorted(params.PUBLIC_KEYS | {"_ext_request", "_ext_result", "__req__"})
@@ -13,7 +13,7 @@ FIELDS = [
     "return_text_in_logprobs", "return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64",
     "return_flat_raw_output_top_logprobs",
 ]  # fmt: skip
-SCORING = sorted(protocol.ScoreRequest.model_fields.keys() - {"items"})
+SCORING = sorted(scoring.ScoreRequest.model_fields.keys() - {"items"})
 _SCALARS = [
     None, True, False, -1, 0, 1, 2, 3, 1002, 1003, 2**31, 2**63, -(2**63) - 1, 10**400, 0.5, 1e-320,
     1e308, float("nan"), float("inf"), "", "a", "\ud800", "\0", "base64", "AAAAAA==", "</think>",

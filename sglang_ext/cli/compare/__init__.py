@@ -4,8 +4,8 @@ import argparse
 import shlex
 from typing import Any
 
+from sglang_ext.api.scoring import MAX_TOP_K
 from sglang_ext.cli import flags
-from sglang_ext.protocol import MAX_TOP_K
 
 
 def add_command(commands: Any) -> None:

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_ext import client, vocabulary
+from sglang_ext import client
 from sglang_ext.cli import engine
 from sglang_ext.client import Score
 from sglang_ext.evaluation.served import Local, Remote, Served
 from sglang_ext.heads import LoadedHead, load_head
 from sglang_ext.srt.layers import fused_logprobs
+from sglang_ext.tokenization import vocabulary
 
 _PROBE = [{"context": [0], "continuation": list(range(1, 17))}]
 # By how much a head's logprobs may differ from those that its model reports.

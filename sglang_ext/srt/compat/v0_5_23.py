@@ -18,14 +18,14 @@ _POLICY = "srt.managers.schedule_policy"
 _BATCH = "srt.managers.schedule_batch"
 
 FEATURE_HOOKS = targets.FEATURE_HOOKS | {
-    f"{_POLICY}.SchedulePolicy.calc_priority": "schedule.order_queue",
-    f"{_POLICY}.PrefillAdder.add_one_req": "schedule.admit",
-    f"{_POLICY}.PrefillAdder._get_dllm_remain_tokens": "diffusion.first_chunk",
-    f"{_BATCH}.Req._compute_max_prefix_len": "schedule.prefix_limit",
-    f"{_BATCH}.ScheduleBatch._get_decode_retraction_order": "schedule.retraction_order",
-    f"{_BATCH}.ScheduleBatch.retract_decode": "schedule.retract",
-    "srt.speculative.eagle_utils.eagle_sample": "verify.accept_tree",
-    "srt.entrypoints.grpc_bridge.RuntimeHandle._run_openai_request": "routes.handle_grpc",
+    f"{_POLICY}.SchedulePolicy.calc_priority": "scheduler.schedule.order_queue",
+    f"{_POLICY}.PrefillAdder.add_one_req": "scheduler.schedule.admit",
+    f"{_POLICY}.PrefillAdder._get_dllm_remain_tokens": "scheduler.diffusion.first_chunk",
+    f"{_BATCH}.Req._compute_max_prefix_len": "scheduler.schedule.prefix_limit",
+    f"{_BATCH}.ScheduleBatch._get_decode_retraction_order": "scheduler.schedule.retraction_order",
+    f"{_BATCH}.ScheduleBatch.retract_decode": "scheduler.schedule.retract",
+    "srt.speculative.eagle_utils.eagle_sample": "scheduler.verify.accept_tree",
+    "srt.entrypoints.grpc_bridge.RuntimeHandle._run_openai_request": "tokenizer.routes.handle_grpc",
 }
 
 # Those whose verification we hook.

@@ -25,16 +25,18 @@ _RESULTS = f"{targets.COMPONENTS}.batch_result_processor.SchedulerBatchResultPro
 _VERIFY = "srt.sampling.sampling_pipeline.VerifyStep"
 
 FEATURE_HOOKS = targets.FEATURE_HOOKS | {
-    "srt.managers.schedule_policies.planner.SchedulePlanner.calc_priority": "schedule.order_queue",
-    f"{_ADDER}.add_one_req": "schedule.admit",
-    f"{_ADDER}._get_dllm_remain_tokens": "diffusion.first_chunk",
-    "srt.managers.req.Req._compute_max_prefix_len": "schedule.prefix_limit",
-    "srt.managers.schedule_batch.decode_retraction_order": "schedule.retraction_order",
-    "srt.managers.schedule_batch.retract_decode": "schedule.retract",
-    f"{targets.SCHEDULER}._set_sampling_launch_state": "verify.keep_logits",
-    f"{_VERIFY}.adjust": "verify.adjust",
-    f"{_VERIFY}.commit": "verify.commit",
-    f"{_RESULTS}._can_emit_before_retire": "result.can_emit_early",
+    "srt.managers.schedule_policies.planner.SchedulePlanner.calc_priority": (
+        "scheduler.schedule.order_queue"
+    ),
+    f"{_ADDER}.add_one_req": "scheduler.schedule.admit",
+    f"{_ADDER}._get_dllm_remain_tokens": "scheduler.diffusion.first_chunk",
+    "srt.managers.req.Req._compute_max_prefix_len": "scheduler.schedule.prefix_limit",
+    "srt.managers.schedule_batch.decode_retraction_order": "scheduler.schedule.retraction_order",
+    "srt.managers.schedule_batch.retract_decode": "scheduler.schedule.retract",
+    f"{targets.SCHEDULER}._set_sampling_launch_state": "scheduler.verify.keep_logits",
+    f"{_VERIFY}.adjust": "scheduler.verify.adjust",
+    f"{_VERIFY}.commit": "scheduler.verify.commit",
+    f"{_RESULTS}._can_emit_before_retire": "scheduler.result.can_emit_early",
 }
 
 SERVED_DRAFTERS: tuple[str, ...] = ("EAGLE", "EAGLE3", "STANDALONE", "NGRAM", "DFLASH", "DSPARK")

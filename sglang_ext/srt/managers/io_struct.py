@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from sglang_ext.params import DEFAULTS
+from sglang_ext.api.params import DEFAULTS
 from sglang_ext.srt.layers.thinking import Rules
 
 REQUEST_KEY, RESULT_KEY = "_ext_request", "_ext_result"

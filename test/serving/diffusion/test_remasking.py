@@ -25,7 +25,7 @@ from support.harness import GPU, generation, run_program, serve
 from support.probes import DENOISING, check_twins
 from support.scored import arrays_of, random_ids
 
-from sglang_ext.params import DIFFUSION_KEYS
+from sglang_ext.api.params import DIFFUSION_KEYS
 
 PROMPT = random_ids(6, 0, 1000)
 

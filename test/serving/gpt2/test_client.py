@@ -12,7 +12,8 @@ from support.harness import GPT2, run_program
 from support.proxy import proxy
 from support.scored import check_arrays, close, random_ids, reference
 
-from sglang_ext import async_score, calls, score
+from sglang_ext import async_score, score
+from sglang_ext.api import calls
 
 V = 50257
 LAMBADA = Path(

@@ -5,7 +5,8 @@ import pytest
 from support.harness import GPT2, generation
 from support.scored import check_arrays, check_reply, random_ids, reference
 
-from sglang_ext import calls, score, wire
+from sglang_ext import score
+from sglang_ext.api import calls, wire
 
 V = 50257
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.harness import GPT2
 from support.scored import check_arrays, check_reply, random_ids, reference
 
-from sglang_ext import wire
+from sglang_ext.api import wire
 
 V, WINDOW, EOS = 50257, 1024, 50256
 

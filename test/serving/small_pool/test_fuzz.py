@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.fuzzing import FIELDS, KEYS, SCORING, VALUES, check_answered, check_generate, values
 from support.guided import check_guided, guided
 
-from sglang_ext import wire
+from sglang_ext.api import wire
 
 # With these on, a key's value reaches the code that uses it.
 ON = {"logprob_arrays": True, "guidance_scale": 2, "thinking_token_budget": 1}

@@ -19,7 +19,7 @@ from support.scored import (
     reference,
 )
 
-from sglang_ext import wire
+from sglang_ext.api import wire
 
 pytestmark = pytest.mark.each_release
 POSITIONS, ROWS = "token_ids_logprob_positions", "token_ids_logprob_rows"

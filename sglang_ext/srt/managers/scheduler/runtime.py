@@ -7,16 +7,16 @@ import torch
 from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.layers.thinking import BudgetTable
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
-from sglang_ext.srt.managers.scheduler.fairness import Turns
 from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
 from sglang_ext.srt.managers.scheduler.guidance.scheduling import PairScheduler
-from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
-from sglang_ext.srt.managers.scheduler.packs import PackedBatch, Packing
-from sglang_ext.srt.managers.scheduler.prompt_logprobs import PromptLogprobs
+from sglang_ext.srt.managers.scheduler.logprobs.output_logprobs import OutputLogprobs
+from sglang_ext.srt.managers.scheduler.logprobs.prompt_logprobs import PromptLogprobs
 from sglang_ext.srt.managers.scheduler.remasking.algorithm import Remasking
 from sglang_ext.srt.managers.scheduler.remasking.loop import Denoiser
 from sglang_ext.srt.managers.scheduler.req_state import prompt_rows
-from sglang_ext.srt.managers.scheduler.shared_prefixes import SharedPrefixes
+from sglang_ext.srt.managers.scheduler.scoring.fairness import Turns
+from sglang_ext.srt.managers.scheduler.scoring.packs import PackedBatch, Packing
+from sglang_ext.srt.managers.scheduler.scoring.shared_prefixes import SharedPrefixes
 from sglang_ext.srt.managers.scheduler.step import Plan
 from sglang_ext.srt.managers.scheduler.thinking import Budgets
 

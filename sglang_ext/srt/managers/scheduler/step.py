@@ -12,10 +12,10 @@ from torch import Tensor
 
 from sglang_ext.srt.layers.device import to_host
 from sglang_ext.srt.managers.scheduler.guidance.mixing import Mix, Negatives
-from sglang_ext.srt.managers.scheduler.output_logprobs import OutputLogprobs
-from sglang_ext.srt.managers.scheduler.packs import PackedBatch
-from sglang_ext.srt.managers.scheduler.prompt_logprobs import PromptLogprobs
+from sglang_ext.srt.managers.scheduler.logprobs.output_logprobs import OutputLogprobs
+from sglang_ext.srt.managers.scheduler.logprobs.prompt_logprobs import PromptLogprobs
 from sglang_ext.srt.managers.scheduler.req_state import Result, Store
+from sglang_ext.srt.managers.scheduler.scoring.packs import PackedBatch
 from sglang_ext.srt.managers.scheduler.thinking import Budgets
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from sglang_ext.protocol import Messages
+from sglang_ext.api.scoring import Messages
 from sglang_ext.srt.compat.api import (
     ChatCompletionRequest,
     GenerateReqInput,
@@ -19,8 +19,8 @@ from sglang_ext.srt.compat.api import (
     normalize_tool_content,
     process_content_for_template_format,
 )
-from sglang_ext.srt.managers.tokenizer.texts import Ids
-from sglang_ext.srt.managers.tokenizer.turns import Render, Turns
+from sglang_ext.tokenization.joins import Ids
+from sglang_ext.tokenization.turns import Render, Turns
 
 _ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
 _TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text"), ("image_url", "input_image")

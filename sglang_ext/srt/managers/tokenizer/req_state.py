@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sglang_ext.params import DEFAULTS, Params
+from sglang_ext.api.params import DEFAULTS, Params
 from sglang_ext.srt.compat.api import ReqState
 from sglang_ext.srt.layers.thinking import State
 from sglang_ext.srt.managers.io_struct import (

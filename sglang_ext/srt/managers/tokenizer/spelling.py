@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sglang_ext.srt.compat.api import token_id_to_bytes
-from sglang_ext.srt.managers.tokenizer.texts import Texts
+from sglang_ext.tokenization.joins import Texts
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to

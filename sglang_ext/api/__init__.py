@@ -1,0 +1,1 @@
+"""What a server and its clients agree on. A client must load without pydantic."""

@@ -1,0 +1,1 @@
+"""Who computes the logprobs of a request, and how."""

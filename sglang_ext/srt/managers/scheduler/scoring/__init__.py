@@ -1,0 +1,1 @@
+"""How scored items are scheduled."""

@@ -1,0 +1,1 @@
+"""A generation request on its way out: from our results to each format of reply."""

@@ -1,0 +1,71 @@
+"""A request's keys, as the message that the scheduler reads."""
+
+from sglang_ext.api.params import DIFFUSION_KEYS, Params
+from sglang_ext.srt.compat.api import TokenizedGenerateReqInput, TokenizerManager
+from sglang_ext.srt.managers.io_struct import (
+    CandidateRows,
+    ExtRequest,
+    LogprobRequest,
+    RemaskingRequest,
+)
+from sglang_ext.srt.managers.tokenizer.req_state import Origin, Rows
+from sglang_ext.srt.managers.tokenizer.request import guidance, thinking, validation
+
+
+def build(
+    params: Params,
+    origin: Origin,
+    rows: Rows | None,
+    request: TokenizedGenerateReqInput,
+    manager: TokenizerManager,
+) -> ExtRequest:
+    return ExtRequest(
+        had_custom_params=request.sampling_params.custom_params is not None,
+        logprobs=_logprobs(params, origin, rows, request),
+        guidance=guidance.resolve(
+            params, request, manager.ext_scorer.encoder, manager.model_config.vocab_size
+        ),
+        budget=thinking.resolve(params, origin, request, manager),
+        remasking=_remasking(params),
+    )
+
+
+def _logprobs(
+    params: Params, origin: Origin, rows: Rows | None, request: TokenizedGenerateReqInput
+) -> LogprobRequest | None:
+    if not request.return_logprob:
+        return None
+    asked = LogprobRequest(
+        start=request.logprob_start_len,
+        top_k=request.top_logprobs_num,
+        candidate_ids=list(map(int, request.token_ids_logprob or ())),
+        as_arrays=bool(params.logprob_arrays),
+        prompt_temperature=params.prompt_temperature,
+        entropy=params.return_entropy,
+        ranks=params.return_ranks,
+        item=origin.item,
+        hidden_states=origin.hidden_states,
+        rows=rows and CandidateRows(rows.field, len(rows.ids), rows.ids.tobytes(), rows.is_sglangs),
+        vllm_top_k=origin.vllm.top_k if origin.vllm else None,
+    )
+    if asked.as_arrays and rows and len(set(rows.lengths.tolist()) | {rows.ids.shape[1]}) > 1:
+        raise ValueError(f"with logprob_arrays, the lists of {rows.field} must have one length")
+    conflict = validation.needs_sglangs_logprobs(request, rows)
+    if conflict and asked.only_ours:
+        name = "logprob_arrays" if asked.as_arrays else asked.only_ours
+        raise ValueError(f"{name} cannot be combined with {conflict}")
+    return None if conflict else asked
+
+
+def _remasking(params: Params) -> RemaskingRequest | None:
+    if not (given := params.model_fields_set & DIFFUSION_KEYS):
+        return None
+    return RemaskingRequest(
+        first_key=min(given),
+        strategy=params.remasking_strategy,
+        steps=params.denoising_steps,
+        dynamic_threshold=params.dynamic_threshold,
+        eb_threshold=params.eb_threshold,
+        block_length=params.block_length,
+        return_steps=params.return_unmask_steps,
+    )

@@ -1,0 +1,1 @@
+"""`POST /v1/logprobs`. `service` calls the four steps: `read`, `plan`, `send` and `write`."""

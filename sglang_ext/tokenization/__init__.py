@@ -1,0 +1,1 @@
+"""Texts and conversations as tokens. This package needs only a tokenizer."""
