@@ -158,7 +158,7 @@ def test_each_way_to_store_a_pair_gives_trls_sums(run, tokenizer):
 
 
 def test_the_recipe_for_dpo(run, server, tokenizer):
-    follow("recipes.md", "Reference logprobs for DPO", server.url)
+    follow("command.md", "Reference logprobs for DPO", server.url)
     rows = load("examples/preferences.jsonl")
     found = [[row["ref_chosen_logps"], row["ref_rejected_logps"]] for row in load("train.parquet")]
     close(found, dpo_sums(tokenizer, rows), 3 * TOLERANCE)
@@ -171,7 +171,7 @@ def test_the_recipe_for_dpo(run, server, tokenizer):
 
 
 def test_the_recipe_for_filtering(run, server):
-    follow("recipes.md", "Filter data by loss", server.url)
+    follow("command.md", "Filter data by loss", server.url)
     assert load("kept.parquet") == [
         row for row in load("examples/conversations.jsonl") if row["id"] != 3
     ]
