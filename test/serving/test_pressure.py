@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support.budgeted import check_budgets_by_ids
+from support.checkpoints import tiny_gpt2
 from support.guided import check_guided_scoring, guided
-from support.harness import GPT2, RETRACT, generation, serve
+from support.harness import RETRACT, generation, serve
 from support.packed import check_bulk
-from support.scored import arrays_of, check_arrays, check_mixed, close, random_ids, reference
+from support.scored import arrays_of, check_arrays, check_mixed, random_ids, reference
 
 from sglang_ext import score
 from sglang_ext.api import wire
@@ -19,14 +20,19 @@ V = 50257
 
 
 @pytest.fixture(scope="module")
-def server():
+def model(tmp_path_factory):
+    return tiny_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="module")
+def server(model):
     flags = "--chunked-prefill-size 16 --enable-mixed-chunk --incremental-streaming-output"
     flags += " --enable-custom-logit-processor"
-    with serve(GPT2, flags, RETRACT, api_key="key") as server:
+    with serve(model, flags, RETRACT, api_key="key") as server:
         yield server
 
 
-def test_chunk_boundaries(server):
+def test_chunk_boundaries(server, model):
     for length in 15, 16, 17, 18, 33:
         ids = random_ids(length, length, V)
         for cut in (cut for cut in (1, 15, 16) if cut < length):
@@ -34,40 +40,40 @@ def test_chunk_boundaries(server):
             each = [[token, 0] for token in ids[cut:]]
             item = {"context": ids[:cut], "continuation": ids[cut:], "candidate_ids": each}
             [result] = server.post("/v1/logprobs", items=[item], top_k=2)["results"]
-            check_arrays(result, reference(GPT2, ids[:cut], ids[cut:]), ids[cut:], 2, each)
+            check_arrays(result, reference(model, ids[:cut], ids[cut:]), ids[cut:], 2, each)
 
 
-def test_many_requests_under_retraction(server):
-    metas = check_mixed(server, GPT2, count=32, new=32, vocab=V)
+def test_many_requests_under_retraction(server, model):
+    metas = check_mixed(server, model, count=32, new=32, vocab=V)
     assert sum(meta["num_retractions"] for meta in metas) > 0
 
 
-def test_mixed_chunks_take_budgets_and_guided_scoring_but_no_pairs(server):
-    check_budgets_by_ids(server, GPT2)
-    check_guided_scoring(server, GPT2, V)
+def test_mixed_chunks_take_budgets_and_guided_scoring_but_no_pairs(server, model):
+    check_budgets_by_ids(server, model)
+    check_guided_scoring(server, model, V)
     request = generation(**guided([5], None, 2, 4))
     assert "--enable-mixed-chunk" in server.refusal("/generate", **request)
 
 
-def test_packs_beside_mixed_chunks(server):
+def test_packs_beside_mixed_chunks(server, model):
     with ThreadPoolExecutor() as pool:
-        others = pool.submit(check_mixed, server, GPT2, count=7, new=24, vocab=V)
-        check_bulk(server, GPT2, packed=None, vocab=V)
+        others = pool.submit(check_mixed, server, model, count=7, new=24, vocab=V)
+        check_bulk(server, model, packed=None, vocab=V)
         others.result()
 
 
-def test_a_retracted_request_does_not_shift_its_neighbour(server):
+def test_a_retracted_request_does_not_shift_its_neighbour(server, model):
     retractions = 0
     for padding in range(12):
         server.generate([1], new=1 + padding % 3)  # moves the phase of the retraction interval
         replies = server.generate([[10, 11, 12, 13, 14], [20, 21, 22]], new=4, logprob_start_len=0)
-        close(arrays_of(replies[1], "input")["logprobs"], [-6.970, -10.443])
+        check_arrays(arrays_of(replies[1], "input"), reference(model, [20], [21, 22]), [21, 22])
         retractions += sum(reply["meta_info"]["num_retractions"] for reply in replies)
     assert retractions > 0
 
 
 @pytest.mark.parametrize("form", [False, True, "base64"])
-def test_an_incremental_stream(server, form):
+def test_an_incremental_stream(server, model, form):
     prompt = [10, 11, 12]
     stream = server.generate(
         prompt, new=9, top_logprobs_num=2, custom={"logprob_arrays": form}, stream=True
@@ -79,14 +85,14 @@ def test_an_incremental_stream(server, form):
     joined = {name: [row for part in parts for row in part[name]] for name in parts[0]}
     ids = joined["token_ids"]
     assert len(ids) == 9
-    check_arrays(joined, reference(GPT2, prompt, ids), ids, 2)
+    check_arrays(joined, reference(model, prompt, ids), ids, 2)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
-def test_logprobs_follow_a_custom_processor(server, temperature):
+def test_logprobs_follow_a_custom_processor(server, model, temperature):
     from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
-    banned = int(reference(GPT2, [10, 11], [0]).argmax())
+    banned = int(reference(model, [10, 11], [0]).argmax())
     reply = server.generate(
         [10, 11],
         new=4,
@@ -94,17 +100,17 @@ def test_logprobs_follow_a_custom_processor(server, temperature):
         custom={"token_ids": [banned], "logprob_arrays": True},
         custom_logit_processor=DisallowedTokensLogitsProcessor.to_str(),
     )
-    rows = reference(GPT2, [10, 11], reply["output_ids"], temperature or 1)
+    rows = reference(model, [10, 11], reply["output_ids"], temperature or 1)
     rows[:, banned] = -np.inf
     check_arrays(arrays_of(reply, "output"), log_softmax(rows, 1), reply["output_ids"])
 
 
-def test_penalties_and_grammars_leave_the_prompts_arrays_alone(server):
+def test_penalties_and_grammars_leave_the_prompts_arrays_alone(server, model):
     prompt, sampling = [10, 11, 10, 11], {"repetition_penalty": 2, "regex": "(yes|no)!"}
     reply = server.generate(
         prompt, new=2, sampling=sampling, custom={"logprob_arrays": True}, logprob_start_len=0
     )
-    check_arrays(arrays_of(reply, "input"), reference(GPT2, prompt[:1], prompt[1:]), prompt[1:])
+    check_arrays(arrays_of(reply, "input"), reference(model, prompt[:1], prompt[1:]), prompt[1:])
 
 
 def test_the_route_wants_the_api_key(server):

@@ -9,6 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from support.harness import GPT2
+
 TINY_VOCAB = 1003
 THINK, END_THINK, TOOL_CALL = 1000, 1001, 1002
 # SGLang fixes the mask token of each diffusion model.
@@ -34,6 +36,20 @@ def tiny_llama(folder, seed=0, **overrides):
     model.model.embed_tokens.weight.data *= 10
     model.bfloat16().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_gpt2(folder):
+    """Two layers, with GPT-2's tokenizer and window. As in GPT-2, low ids are the likelier."""
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, initializer_range=0.1)
+    model = transformers.GPT2LMHeadModel(config)
+    norm, embeddings = model.transformer.ln_f, model.transformer.wte.weight.data
+    norm.weight.data *= 2
+    norm.weight.data[0], norm.bias.data[0] = 0, 10
+    embeddings[:, 0] = 1 - torch.log(torch.arange(len(embeddings)) + 100.0) / 10
+    model.bfloat16().save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
     return str(folder)
 
 

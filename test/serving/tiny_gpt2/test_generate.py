@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.harness import GPT2, generation
+from support.harness import generation
 from support.scored import arrays_of, check_mixed, check_reply, close, pick, reference
 
 V, EOS = 50257, 50256
@@ -51,7 +51,7 @@ def test_a_bad_generation_is_refused_by_name(server, request_, words):
     assert len(server.generate([1], new=1)["output_ids"]) == 1
 
 
-def test_the_last_id_of_the_vocabulary_comes_back(server):
+def test_the_last_id_of_the_vocabulary_comes_back(server, model):
     ids = [5, EOS, 6]
     lists = server.generate(ids, logprob_start_len=0)["meta_info"]["input_token_logprobs"]
     assert [entry[1] for entry in lists] == ids
@@ -65,11 +65,11 @@ def test_the_last_id_of_the_vocabulary_comes_back(server):
     )
     logprobs = echoed["choices"][0]["logprobs"]
     assert logprobs["tokens"][:3] == ["&", "<|endoftext|>", "'"]
-    close(logprobs["token_logprobs"][1:3], pick(reference(GPT2, ids[:1], ids[1:]), ids[1:]))
+    close(logprobs["token_logprobs"][1:3], pick(reference(model, ids[:1], ids[1:]), ids[1:]))
 
 
-def test_a_mixed_batch(server):
-    check_mixed(server, GPT2, count=14, new=6, vocab=V)
+def test_a_mixed_batch(server, model):
+    check_mixed(server, model, count=14, new=6, vocab=V)
 
 
 def test_arrays_replace_the_lists(server):
@@ -85,35 +85,35 @@ def test_arrays_replace_the_lists(server):
     }
 
 
-def test_parallel_samples(server):
+def test_parallel_samples(server, model):
     request = {"input_ids": [10, 11, 12], "new": 4, "logprob_start_len": 0, "custom": ARRAYS}
     request["sampling"] = {"n": 3, "temperature": 1.0}
     replies = server.generate(**request)
     assert len({tuple(reply["output_ids"]) for reply in replies}) == 3
     for reply in replies:
-        check_reply(GPT2, request, reply)
+        check_reply(model, request, reply)
 
 
-def test_a_greedy_request_ignores_temperature_beside_a_sampled_one(server):
+def test_a_greedy_request_ignores_temperature_beside_a_sampled_one(server, model):
     greedy = {"input_ids": [10, 11], "new": 8, "sampling": {"top_k": 1, "temperature": 0.7}}
     sampled = {"input_ids": [12], "new": 12, "sampling": {"temperature": 1.3, "top_p": 0.9}}
-    check_reply(GPT2, greedy, server.generate(**greedy))
+    check_reply(model, greedy, server.generate(**greedy))
     for request, reply in zip([sampled, greedy], server.together([sampled, greedy]), strict=True):
-        check_reply(GPT2, request, reply)
+        check_reply(model, request, reply)
 
 
-def test_chosen_ids_join_a_running_generation(server):
+def test_chosen_ids_join_a_running_generation(server, model):
     long = {"input_ids": [10, 11], "new": 60}
     late = {"input_ids": [12, 13], "new": 4, "token_ids_logprob": [1, 2]}
     with ThreadPoolExecutor() as pool:
         running = pool.submit(server.generate, **long)
         time.sleep(0.3)
-        check_reply(GPT2, late, server.generate(**late))
-    check_reply(GPT2, long, running.result())
+        check_reply(model, late, server.generate(**late))
+    check_reply(model, long, running.result())
 
 
 @pytest.mark.parametrize("custom", [None, ARRAYS])
-def test_a_stream_is_cumulative(server, custom):
+def test_a_stream_is_cumulative(server, model, custom):
     request = {
         "input_ids": [10, 11, 12],
         "new": 5,
@@ -124,22 +124,22 @@ def test_a_stream_is_cumulative(server, custom):
     events = server.generate(**request, stream=True).split("data: ")[1:-1]
     assert len(events) > 1
     for event in events:
-        check_reply(GPT2, request, json.loads(event))
+        check_reply(model, request, json.loads(event))
 
 
 @pytest.mark.parametrize("logprobs", [0, 1])
 @pytest.mark.parametrize("new", [0, 2])
-def test_an_echoed_prompt_has_its_logprobs(server, encode, logprobs, new):
+def test_an_echoed_prompt_has_its_logprobs(server, model, encode, logprobs, new):
     text, ids = "The capital of France", encode("The capital of France")
-    reply = server.post(
-        "/v1/completions", model="gpt2", prompt=text, echo=True, logprobs=logprobs, max_tokens=new
-    )
+    body = {"model": "gpt2", "prompt": text, "echo": True, "logprobs": logprobs, "max_tokens": new}
+    # The bias picks a whole word, and no part of a character.
+    reply = server.post("/v1/completions", **body, logit_bias={"262": 100})
     [choice] = reply["choices"]
     entries = choice["logprobs"]
     assert {len(part) for part in entries.values()} == {len(ids) + new}
     assert "".join(entries["tokens"]) == choice["text"] and choice["text"].startswith(text)
     assert entries["token_logprobs"][0] is None and reply["usage"]["completion_tokens"] == new
-    close(entries["token_logprobs"][1:4], pick(reference(GPT2, ids[:1], ids[1:]), ids[1:]))
+    close(entries["token_logprobs"][1:4], pick(reference(model, ids[:1], ids[1:]), ids[1:]))
     assert all(len(top or ()) == logprobs for top in entries["top_logprobs"][1:])
 
 

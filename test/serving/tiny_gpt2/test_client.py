@@ -1,14 +1,10 @@
 """`score` and `async_score`, given a URL."""
 
 import asyncio
-import os
-import re
-from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
-from support.harness import GPT2, run_program
 from support.proxy import proxy
 from support.scored import check_arrays, close, random_ids, reference
 
@@ -16,32 +12,21 @@ from sglang_ext import async_score, score
 from sglang_ext.api import calls
 
 V = 50257
-LAMBADA = Path(
-    os.environ.get("LAMBADA", Path(__file__).parents[4] / "shared/data/lambada_test.jsonl")
-)
 
 
-def test_the_python_client(server):
+def test_the_python_client(server, model):
     items = [
         {"context": np.array([10, 11]), "continuation": [np.int64(12), 13]},
         {"continuation": "Hi"},
     ]
     first, second = score(server.url, iter(items), top_k=3, return_ranks=True)
-    check_arrays(vars(first), reference(GPT2, [10, 11], [12, 13]), [12, 13], 3)
+    check_arrays(vars(first), reference(model, [10, 11], [12, 13]), [12, 13], 3)
     assert (first.logprobs.dtype, first.top_ids.shape, second.entropy) == (np.float32, (2, 3), None)
     close(asyncio.run(async_score(server.url + "/v1/", items))[1].logprobs, second.logprobs)
     with pytest.raises(ValueError, match="top_k"):
         score(server.url, items, top_k=-1)
     with pytest.raises(TimeoutError):
         score(server.url, [{"continuation": random_ids(300, 3, V)}], timeout=0.01)
-
-
-@pytest.mark.skipif(not LAMBADA.exists(), reason="set LAMBADA to the path of lambada_test.jsonl")
-def test_lambada(server):
-    output = run_program("scripts/bench/lambada.py", f"{LAMBADA} --url {server.url} --passages 200")
-    plain, guided = re.findall(r"(\d+) of 200, .* perplexity (\S+)", output)
-    assert (plain[0], guided[0]) == ("74", "94")
-    assert float(plain[1]) == pytest.approx(35.736, abs=2e-3)
 
 
 def test_a_connection_serves_many_calls(server):

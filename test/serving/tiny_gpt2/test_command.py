@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import sync_playwright
 from support.files import load, save
-from support.harness import GPT2, TOLERANCE
+from support.harness import TOLERANCE
 from support.scored import check_arrays, close, pick, random_ids, reference
 
 EOS = 50256
@@ -36,40 +37,29 @@ def command(server, *arguments, stdin=""):
     )
 
 
-def test_the_command_on_plain_text(server, encode):
+def test_the_command_on_plain_text(server, model, encode):
     texts = [f"Line number {n}." for n in range(11)]
     run = command(server, stdin="\n\n".join(texts))
     rows = [json.loads(line) for line in run.stdout.splitlines()]
     assert [row["text"] for row in rows] == texts
-    check_arrays(rows[9]["score"], reference(GPT2, [EOS], encode(texts[9])), encode(texts[9]))
+    check_arrays(rows[9]["score"], reference(model, [EOS], encode(texts[9])), encode(texts[9]))
     logprobs = np.concatenate([row["score"]["logprobs"] for row in rows])
-    assert f"11 items, 44 tokens, perplexity {math.exp(-logprobs.mean()):.2f}"[:-1] in run.stderr
+    perplexity = re.search(r"11 items, 44 tokens, perplexity ([\d.]+)", run.stderr)[1]
+    assert float(perplexity) == pytest.approx(math.exp(-logprobs.mean()), rel=1e-4)
 
 
-def test_the_table(server, encode):
+def test_an_output_file_leaves_standard_output_empty(server, tmp_path):
+    run = command(server, "--output", tmp_path / "out.jsonl", stdin="a")
+    assert (run.returncode, run.stdout, len(load(f"{tmp_path}/out.jsonl"))) == (0, "", 1)
+
+
+def test_the_table(server, model, encode):
     header, row = command(server, "--table", stdin="a\x1b[2Jb").stdout.splitlines()
     ids = encode("a\x1b[2Jb")
     tokens, logprob, _, text = row.split()
     assert header.split() == ["tokens", "logprob", "perplexity", "text"]
     assert (int(tokens), text) == (len(ids), "a\\x1b[2Jb")
-    close(float(logprob), pick(reference(GPT2, [EOS], ids), ids).sum(), 0.01 + TOLERANCE)
-
-
-def test_the_command_keeps_format_1(server, tmp_path):
-    """The stored file is also valid input, so scoring it again must give it back."""
-    stored = Path(__file__).with_name("score_format_1.jsonl")
-    run = command(server, stored, "--top-k", "2", "--output", tmp_path / "out.jsonl")
-    assert (run.returncode, run.stdout) == (0, "")
-
-    def rounded(path):
-        return [
-            json.loads(line, parse_float=lambda x: pytest.approx(float(x), abs=1e-3))
-            for line in path.read_text().splitlines()
-        ]
-
-    assert [
-        json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()
-    ] == rounded(stored)
+    close(float(logprob), pick(reference(model, [EOS], ids), ids).sum(), 0.01 + TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +83,7 @@ def test_standard_input_in_utf_16(server):
     assert [json.loads(line)["text"] for line in output.splitlines()] == ["café", "日本"]
 
 
-def test_the_scoring_flags_and_gzip(run, encode):
+def test_the_scoring_flags_and_gzip(run, model, encode):
     Path("in.jsonl.gz").write_bytes(gzip.compress(json.dumps({"body": STORY}).encode()))
     run(
         "in.jsonl.gz --field body --output out.jsonl.gz --temperature 0.5 --entropy --ranks "
@@ -104,31 +94,31 @@ def test_the_scoring_flags_and_gzip(run, encode):
         encode(STORY),
     )
     assert {"entropy", "ranks"} <= result.keys()
-    check_arrays(result, reference(GPT2, [EOS], ids, 0.5), ids, 3, [11, 13])
+    check_arrays(result, reference(model, [EOS], ids, 0.5), ids, 3, [11, 13])
 
 
-def test_guidance_scale_on_the_command(run, encode):
+def test_guidance_scale_on_the_command(run, model, encode):
     item = {"context": "The ferry left at", "continuation": " six sharp"}
     save("in.jsonl", [item, item | {"negative_context": "Meet me at"}])
     run("in.jsonl --guidance-scale 1.5 --output out.jsonl")
     context, ids = encode(item["context"]), encode(item["continuation"])
     for row, negative in zip(load("out.jsonl"), [context[-1:], encode("Meet me at")], strict=True):
-        rows = 1.5 * reference(GPT2, context, ids) - 0.5 * reference(GPT2, negative, ids)
+        rows = 1.5 * reference(model, context, ids) - 0.5 * reference(model, negative, ids)
         check_arrays(row["score"], rows - np.logaddexp.reduce(rows, 1, keepdims=True), ids)
 
 
-def strided(context, continuation, window, stride):
+def strided(model, context, continuation, window, stride):
     """Each token's reference row, from the tokens that its window holds before it."""
     ids = context + continuation
     first_end = window + 1 if len(context) <= window else len(context) + stride
     rows, start = [], len(context)
     for end in (*range(first_end, len(ids), stride), len(ids)):
-        rows.append(reference(GPT2, ids[max(0, end - window - 1) : start], ids[start:end]))
+        rows.append(reference(model, ids[max(0, end - window - 1) : start], ids[start:end]))
         start = end
     return np.concatenate(rows)
 
 
-def test_stride_scores_every_token_in_its_window(run, encode):
+def test_stride_scores_every_token_in_its_window(run, model, encode):
     ids, candidates = encode(STORY), [[n, n + 1] for n in range(len(encode(STORY)))]
     cases = [
         ({"text": STORY, "candidate_ids": candidates}, [EOS], ids),
@@ -140,12 +130,12 @@ def test_stride_scores_every_token_in_its_window(run, encode):
     save("in.jsonl", [item for item, _, _ in cases])
     run("in.jsonl --stride 5 --window 8 --top-k 2 --ranks --output out.jsonl")
     for row, (item, context, scored) in zip(load("out.jsonl"), cases, strict=True):
-        rows = strided(context, scored, 8, 5)
+        rows = strided(model, context, scored, 8, 5)
         check_arrays(row["score"], rows, scored, 2, item.get("candidate_ids"))
         close(row["score"]["sum_logprob"], pick(rows, scored).sum(), 10 * TOLERANCE)
 
 
-def test_a_document_longer_than_the_models_window(run):
+def test_a_document_longer_than_the_models_window(run, model):
     ids = random_ids(1030, seed=0, vocab=EOS)
     save("in.jsonl", [{"text": ids}])
     assert "line 1: has 1031 tokens" in (messages := run("in.jsonl", status=1))
@@ -154,10 +144,10 @@ def test_a_document_longer_than_the_models_window(run):
     run("in.jsonl --stride 512 --output out.jsonl")
     [row] = load("out.jsonl")
     assert row["score"]["token_ids"] == ids
-    close(row["score"]["logprobs"][-6:], pick(reference(GPT2, ids[5:-6], ids[-6:]), ids[-6:]))
+    close(row["score"]["logprobs"][-6:], pick(reference(model, ids[5:-6], ids[-6:]), ids[-6:]))
 
 
-def test_parquet_keeps_format_1(run, encode):
+def test_parquet_keeps_format_1(run, model, encode):
     own = pa.table(
         {
             "id": pa.array(range(10), pa.int16()),
@@ -194,10 +184,10 @@ def test_parquet_keeps_format_1(run, encode):
     last, ids = load("out.jsonl")[-1], encode(own["body"][-1].as_py())
     assert (last["seen"], last["price"]) == ("2020-01-02T00:00:00", "1.50")
     for result in last["score"], table["score"][-1].as_py():
-        check_arrays(result, reference(GPT2, [EOS], ids), ids, 2, [5, 6, 7])
+        check_arrays(result, reference(model, [EOS], ids), ids, 2, [5, 6, 7])
 
 
-def test_parquet_takes_fields_that_appear_late_and_names_those_that_clash(run):
+def test_parquet_takes_fields_that_appear_late_and_names_those_that_clash(run, model):
     late = {"continuation": "b", "weight": 0.5, "tags": {"y": 2}, "candidate_ids": [[1, 2]]}
     early = [{"text": "a", "weight": 1, "tags": {"x": 1}}] * 9
     save("in.jsonl", [*early, late])
@@ -206,7 +196,7 @@ def test_parquet_takes_fields_that_appear_late_and_names_those_that_clash(run):
     assert [row["weight"] for row in rows] == [1] * 9 + [0.5]
     assert (rows[0]["continuation"], last["tags"]) == (None, {"x": None, "y": 2})
     assert before["score"]["candidate_logprobs"] is rows[0]["score"]["candidate_logprobs"] is None
-    close(last["score"]["candidate_logprobs"], reference(GPT2, [EOS], [0])[:, 1:3])
+    close(last["score"]["candidate_logprobs"], reference(model, [EOS], [0])[:, 1:3])
     for count in 1, 8:  # within a batch, and between two
         save("in.jsonl", [*early[:count], {"text": "a", "weight": "heavy"}])
         messages = run("in.jsonl --output out.parquet", status=1)
@@ -249,7 +239,7 @@ def test_resume_after_a_kill(run, server, output):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
-def test_the_page_in_a_browser(run, encode):
+def test_the_page_in_a_browser(run, model, encode):
     texts = [
         STORY * 2,
         '</span><script>document.title = "ran"</script><img src=x> &amp; "{{ 1 }}" <!--',
@@ -269,7 +259,7 @@ def test_the_page_in_a_browser(run, encode):
         assert page.locator("footer").inner_text() == summary
 
         ids = encode(texts[0])
-        rows, tokens = reference(GPT2, [EOS], ids), page.locator("section").first.locator(".token")
+        rows, tokens = reference(model, [EOS], ids), page.locator("section").first.locator(".token")
         colours = tokens.evaluate_all("all => all.map(t => getComputedStyle(t).backgroundColor)")
         opacity = [float(colour.rstrip(")").split(",")[3]) for colour in colours]
         close(opacity, np.minimum(-pick(rows, ids), 12) / 12 * 0.85, 0.06)

@@ -1,16 +1,14 @@
 """What a long run meets: bad rows, lost servers, earlier outputs, and changes before a resume."""
 
 import json
-import shutil
 import threading
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from support.files import load, save, snapshot
-from support.harness import GPT2, free_port
+from support.harness import free_port
 from support.proxy import proxy
-from support.scored import close
 
 from sglang_ext import remote
 
@@ -78,15 +76,15 @@ def test_an_earlier_output_survives_until_a_run_ends_well(run, relay, output):
 
 
 @OUTPUTS
-def test_resume_names_a_change(run, relay, output):
+def test_resume_names_a_change(run, model, relay, output):
     save("in.jsonl", ROWS[:3])
     run(same := f"in.jsonl --output {output} --candidate-ids 1,2")
     if output == "out.jsonl":
         record = json.loads(Path("out.jsonl.run").read_text())
     else:
         record = json.loads(pq.read_schema(output).metadata[b"sglang_ext.run"])
-    assert (record["model"]["name"], record["columns"]) == (GPT2, ["text"])
-    relay.intercept = lambda *_: lambda reply: reply.replace(GPT2.encode(), b"another")
+    assert (record["model"]["name"], record["columns"]) == (model, ["text"])
+    relay.intercept = lambda *_: lambda reply: reply.replace(model.encode(), b"another")
 
     for count in 3, 5:  # finished, and with rows to go
         save("in.jsonl", ROWS[:count])
@@ -96,7 +94,7 @@ def test_resume_names_a_change(run, relay, output):
             "--candidate-ids 1,3": "another --candidate-ids: [1, 2], and not [1, 3]",
             "--temperature 2": "another --temperature",
             "--stride 4": "another --stride",
-            f"--url {relay.url}": f"another model: {GPT2}, and not another",
+            f"--url {relay.url}": f"another model: {model}, and not another",
         }.items():
             assert words in run(f"{same} --resume {change}", status=1)
             assert snapshot() == before
@@ -104,19 +102,6 @@ def test_resume_names_a_change(run, relay, output):
     assert 'line 2 of the input: "id" differs' in run(f"{same} --resume", status=1)
     save("in.jsonl", ROWS[:5])
     assert "5 items" in run(f"{same} --resume --url {relay.url} --any-model")
-
-
-@pytest.mark.parametrize("stored", ["score_format_1.jsonl", "score_format_1.parquet"])
-def test_outputs_of_format_1_resume(run, stored):
-    """The stored files have no record of their run."""
-    shutil.copyfile(Path(__file__).with_name(stored), stored)
-    old = load(stored)
-    own = [{k: v for k, v in row.items() if k != "score" and v is not None} for row in old]
-    save("in.jsonl", [*own, own[0]])
-    assert "has no record" in run(f"in.jsonl --output {stored} --resume --top-k 2")
-    *kept, new = load(stored)
-    assert kept == old
-    close(new["score"]["top_logprobs"], old[0]["score"]["top_logprobs"])
 
 
 def test_a_run_outlasts_a_server_that_is_away_or_busy(run, relay):
@@ -128,9 +113,9 @@ def test_a_run_outlasts_a_server_that_is_away_or_busy(run, relay):
     assert "answered 503" in run(f"in.jsonl --url {relay.url} --retries 2", status=1)
 
 
-def test_a_model_that_changes_stops_the_run(run, relay):
+def test_a_model_that_changes_stops_the_run(run, model, relay):
     save("in.jsonl", ROWS)
-    relay.intercept = lambda n, _: (n > 1 or None) and (lambda r: r.replace(GPT2.encode(), b"new"))
+    relay.intercept = lambda n, _: (n > 1 or None) and (lambda r: r.replace(model.encode(), b"new"))
     messages = run(f"in.jsonl --url {relay.url} --concurrency 1 --output out.jsonl", status=1)
     assert "another model" in messages and len(load("out.jsonl")) == 8
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.harness import GPT2, generation
+from support.harness import generation
 from support.scored import check_arrays, check_reply, random_ids, reference
 
 from sglang_ext import score
@@ -11,7 +11,7 @@ from sglang_ext.api import calls, wire
 V = 50257
 
 
-def test_choices_compute_their_context_once(server):
+def test_choices_compute_their_context_once(server, model):
     contexts = [random_ids(500, seed, V) for seed in (0, 1)]
     items = [
         {"context": context, "continuation": random_ids(3 + choice, choice, V)}
@@ -22,7 +22,7 @@ def test_choices_compute_their_context_once(server):
     computed = server.prefilled(lambda: scores.extend(score(server.url, items)))
     assert 2 * 500 <= computed <= 2 * 1.1 * (500 + 3 + 4 + 5 + 6)
     for item, result in zip(items[-2:], scores[-2:], strict=True):
-        check_arrays(vars(result), reference(GPT2, *item.values()), item["continuation"])
+        check_arrays(vars(result), reference(model, *item.values()), item["continuation"])
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_other_routes_answer_while_a_large_reply_is_written(server):
 
 
 @pytest.mark.parametrize("custom", [None, {"logprob_arrays": True}])
-def test_a_large_generate_is_written_in_pieces(server, custom):
+def test_a_large_generate_is_written_in_pieces(server, model, custom):
     """Its output is long enough to reach the tokenizer manager in several parts."""
     request = {"input_ids": random_ids(150, 0, V), "new": 55, "custom": custom}
     request |= {"logprob_start_len": 0, "top_logprobs_num": 1024, "token_ids_logprob": [7, 3]}
@@ -69,7 +69,7 @@ def test_a_large_generate_is_written_in_pieces(server, custom):
         assert reply.headers["transfer-encoding"] == "chunked"
         assert server.http.get("/model_info").is_success
         reply.read()
-    check_reply(GPT2, request, reply.json())
+    check_reply(model, request, reply.json())
 
 
 def test_a_small_reply_states_its_length(server):

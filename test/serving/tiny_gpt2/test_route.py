@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.harness import GPT2
 from support.scored import check_arrays, check_reply, random_ids, reference
 
 from sglang_ext.api import wire
@@ -15,7 +14,7 @@ from sglang_ext.api import wire
 V, WINDOW, EOS = 50257, 1024, 50256
 
 
-def test_every_field_agrees_with_transformers(server, encode):
+def test_every_field_agrees_with_transformers(server, model, encode):
     context, continuation = "The capital of France is", " Paris, which lies on the Seine."
     options = {"top_k": 5, "candidate_ids": [0, EOS], "return_entropy": True, "return_ranks": True}
     reply = server.post(
@@ -23,7 +22,7 @@ def test_every_field_agrees_with_transformers(server, encode):
         temperature=0.7, **options,
     )  # fmt: skip
     [result], ids = reply["results"], encode(continuation)
-    check_arrays(result, reference(GPT2, encode(context), ids, 0.7), ids, 5, [0, EOS])
+    check_arrays(result, reference(model, encode(context), ids, 0.7), ids, 5, [0, EOS])
     assert {"entropy", "ranks", "weight_version"} <= result.keys()
     assert result["sum_logprob"] == pytest.approx(sum(result["logprobs"]))
     assert reply["usage"]["prompt_tokens"] == 5 + len(ids)
@@ -31,9 +30,9 @@ def test_every_field_agrees_with_transformers(server, encode):
 
 
 @pytest.mark.parametrize("context", [[10, 11], [], ""])
-def test_every_token_is_scored(server, context):
+def test_every_token_is_scored(server, model, context):
     result = server.score(context, [12, 13, 14])
-    check_arrays(result, reference(GPT2, context or [EOS], [12, 13, 14]), [12, 13, 14])
+    check_arrays(result, reference(model, context or [EOS], [12, 13, 14]), [12, 13, 14])
     assert result.keys() == {"token_ids", "logprobs", "sum_logprob", "is_greedy", "weight_version"}
 
 
@@ -53,12 +52,12 @@ def test_is_greedy_needs_every_token(server):
         (" ", "yes", "<|endoftext|>", " yes"),
     ],
 )
-def test_the_boundary_between_two_texts(server, encode, context, continuation, fed, scored):
+def test_the_boundary_between_two_texts(server, model, encode, context, continuation, fed, scored):
     ids = encode(scored)
-    check_arrays(server.score(context, continuation), reference(GPT2, encode(fed), ids), ids)
+    check_arrays(server.score(context, continuation), reference(model, encode(fed), ids), ids)
 
 
-def test_a_cached_context_is_not_computed_again(server):
+def test_a_cached_context_is_not_computed_again(server, model):
     context, endings = random_ids(64, 1, V), {"A": [5, 6, 7], "B": [8, 9]}
     for order in "ABA", "BA":
         server.flush()
@@ -67,7 +66,7 @@ def test_a_cached_context_is_not_computed_again(server):
                 "/v1/logprobs", items=[{"context": context, "continuation": endings[name]}]
             )
             check_arrays(
-                reply["results"][0], reference(GPT2, context, endings[name]), endings[name]
+                reply["results"][0], reference(model, context, endings[name]), endings[name]
             )
             assert reply["usage"]["cached_tokens"] == (63 if turn else 0)
     salted = server.post(
@@ -76,16 +75,16 @@ def test_a_cached_context_is_not_computed_again(server):
     assert salted["usage"]["cached_tokens"] == 0
 
 
-def test_an_item_may_fill_the_window_beside_a_generation(server):
+def test_an_item_may_fill_the_window_beside_a_generation(server, model):
     ids = random_ids(WINDOW + 1, 2, V)
     with ThreadPoolExecutor() as pool:
         neighbour = pool.submit(server.generate, [1, 2, 3], new=30)
         result = server.score(ids[:1000], ids[1000:])
-    check_arrays(result, reference(GPT2, ids[:1000], ids[1000:]), ids[1000:])
-    check_reply(GPT2, {"input_ids": [1, 2, 3]}, neighbour.result())
+    check_arrays(result, reference(model, ids[:1000], ids[1000:]), ids[1000:])
+    check_reply(model, {"input_ids": [1, 2, 3]}, neighbour.result())
 
 
-def test_candidates_per_token_and_base64(server):
+def test_candidates_per_token_and_base64(server, model):
     each = np.array([[1, 2, 3], [EOS, 5, 5]], np.int32)
     items = [
         {"context": [10], "continuation": [11, 12], "candidate_ids": each.tolist()},
@@ -104,14 +103,14 @@ def test_candidates_per_token_and_base64(server):
     }
     for result, candidates in zip(reply["results"], [each, [7], each], strict=True):
         check_arrays(
-            wire.decode_arrays(result), reference(GPT2, [10], [11, 12]), [11, 12], 2, candidates
+            wire.decode_arrays(result), reference(model, [10], [11, 12]), [11, 12], 2, candidates
         )
 
 
 @pytest.mark.parametrize(("text", "k"), [("🙂🚀🧪", 5), ("a b", 1024)])
-def test_top_k_has_distinct_ids(server, encode, text, k):
+def test_top_k_has_distinct_ids(server, model, encode, text, k):
     ids = encode(text)
-    check_arrays(server.score("", text, top_k=k), reference(GPT2, [EOS], ids), ids, k)
+    check_arrays(server.score("", text, top_k=k), reference(model, [EOS], ids), ids, k)
 
 
 def test_the_coldest_temperature_is_still_strict_json(server):

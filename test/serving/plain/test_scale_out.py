@@ -41,13 +41,7 @@ def replicas(tiny):
 
 
 @pytest.fixture(scope="module")
-def single(tiny):
-    with serve(tiny, "--reasoning-parser qwen3") as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def router(replicas, single):
+def router(replicas, server):
     def is_ready(_):
         with contextlib.suppress(httpx.TransportError):
             workers = httpx.get(f"http://127.0.0.1:{port}/workers").json()["workers"]
@@ -55,7 +49,7 @@ def router(replicas, single):
 
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --policy round_robin --prometheus-host 127.0.0.1"
-    flags += f" --prometheus-port {free_port()} --worker-urls {replicas.url} {single.url}"
+    flags += f" --prometheus-port {free_port()} --worker-urls {replicas.url} {server.url}"
     with running("sglang_router.launch_router", flags.split(), is_ready, cold=True):
         yield Routed(f"http://127.0.0.1:{port}")
 
@@ -93,13 +87,13 @@ def test_choices_share_a_replica_and_questions_do_not(replicas):
     assert set(re.findall(r"(DP\d)[ \w]*\] Prefill", replicas.log()[before:])) == {"DP0", "DP1"}
 
 
-def test_score_through_the_router(router, replicas, single, tiny):
-    ids, marks = random_ids(30, 0), [len(server.log()) for server in (replicas, single)]
+def test_score_through_the_router(router, replicas, server, tiny):
+    ids, marks = random_ids(30, 0), [len(each.log()) for each in (replicas, server)]
     for _ in range(4):
         [result] = score(router.url, [{"context": ids[:5], "continuation": ids[5:]}], top_k=3)
         check_arrays(vars(result), reference(tiny, ids[:5], ids[5:]), ids[5:], 3)
-    for server, mark in zip((replicas, single), marks, strict=True):
-        assert "POST /generate" in server.log()[mark:]
+    for each, mark in zip((replicas, server), marks, strict=True):
+        assert "POST /generate" in each.log()[mark:]
     with pytest.raises(ValueError, match=r"items\[0\].continuation"):
         score(router.url, [{"continuation": []}])
 
@@ -119,17 +113,17 @@ def test_our_keys_through_the_router(router, tiny):
         check_guided(tiny, request, reply)
 
 
-def test_the_openai_routes_through_the_router(router, single, tiny):
+def test_the_openai_routes_through_the_router(router, server, tiny):
     common = {"model": tiny, "max_tokens": 9, "temperature": 0}
     keys = {"guidance_scale": 3, "thinking_token_budget": 3}
     text = common | {"prompt": "Hi <think>", "custom_params": keys}
-    routed, direct = (server.post("/v1/completions", **text) for server in (router, single))
+    routed, direct = (each.post("/v1/completions", **text) for each in (router, server))
     assert routed["choices"] == direct["choices"] and "</think>" in routed["choices"][0]["text"]
 
     chat = common | {"messages": [{"role": "user", "content": "Hi"}]}
     keys["negative_messages"] = [{"role": "user", "content": "Bye"}]
     routed = router.post("/v1/chat/completions", **chat, session_params={"custom_params": keys})
-    direct = single.post("/v1/chat/completions", **chat, **keys)
+    direct = server.post("/v1/chat/completions", **chat, **keys)
     assert routed["choices"] == direct["choices"] and routed["usage"]["reasoning_tokens"] == 4
 
 

@@ -34,11 +34,11 @@ def narrow(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def urls(tiny, narrow, tmp_path_factory):
+def urls(server, narrow, tmp_path_factory):
     """Of the two models. The second has a copy of its checkpoint, which a test may change."""
     copy = shutil.copytree(narrow, tmp_path_factory.mktemp("served") / "narrow")
-    with serve(tiny) as first, serve(copy) as second:
-        yield first.url, second.url, copy
+    with serve(copy) as second:
+        yield server.url, second.url, copy
 
 
 @pytest.fixture
