@@ -29,8 +29,9 @@ from sglang_ext.srt.layers import (
     guidance,
     remasking,
 )
-from sglang_ext.srt.layers.attention.cached import attend_cached
-from sglang_ext.srt.layers.logprobs import fused, operands, records
+from sglang_ext.srt.layers.logprobs import fused
+from sglang_ext.srt.layers.logprobs.head import operands
+from sglang_ext.srt.layers.logprobs.scan import records
 from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree
 
 # Compute capability, and KiB of shared memory for a block, from the CUDA programming guide.
@@ -91,7 +92,7 @@ def canvas() -> remasking.Canvas:
 def attend_blocks(rows: int, block: int, width: int, dtype: torch.dtype) -> None:
     q, pool = (torch.empty(*shape, width, dtype=dtype) for shape in ((rows, block, 8), (9, 2)))
     slots = torch.zeros(rows, dtype=torch.int64)
-    attend_cached(q, pool, pool, canvas().table, slots, slots, 1.0)
+    attention.attend_cached(q, pool, pool, canvas().table, slots, slots, 1.0)
 
 
 def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -> None:

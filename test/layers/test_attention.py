@@ -5,8 +5,7 @@ import pytest
 import torch
 from support.devices import use_kernels
 
-from sglang_ext.srt.layers.attention import SpanMask, attend
-from sglang_ext.srt.layers.attention.cached import attend_cached
+from sglang_ext.srt.layers.attention import SpanMask, attend, attend_cached
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -10,8 +10,10 @@ from support.devices import use_kernels
 from support.heads import DEVICE, GPU, gpu_only, inputs, on_ranks, reference, sweep_as_before_hopper
 
 from sglang_ext.srt.layers import fused_logprobs
-from sglang_ext.srt.layers.logprobs import fused, head, operands
+from sglang_ext.srt.layers.logprobs import fused
 from sglang_ext.srt.layers.logprobs import reference as twin
+from sglang_ext.srt.layers.logprobs.head import launchers as head
+from sglang_ext.srt.layers.logprobs.head import operands
 
 EXTRAS = {"return_entropy": True, "return_ranks": True}
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows

@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from sglang_ext.srt.layers import VocabShard, fused_divergence, fused_logprobs
 from sglang_ext.srt.layers.divergence import launchers
 from sglang_ext.srt.layers.divergence import reference as divergence_twin
-from sglang_ext.srt.layers.logprobs import backward
 from sglang_ext.srt.layers.logprobs import reference as twin
+from sglang_ext.srt.layers.logprobs.backward import head_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows
 SHAPES = [(16, 64, 1024), (131, 72, 777), (3, 13, 5), (1, 64, 1300)]
@@ -29,8 +29,8 @@ def backend(request, monkeypatch):
     use_kernels(monkeypatch, request.param != "torch")
     if request.param == "plain sweep":
         sweep_as_before_hopper(monkeypatch)
-    monkeypatch.setattr(backward, "_CHUNK_BYTES", 0)
-    monkeypatch.setattr(backward, "_LEAST_COLUMNS", 512)
+    monkeypatch.setattr(head_gradients, "_CHUNK_BYTES", 0)
+    monkeypatch.setattr(head_gradients, "_LEAST_COLUMNS", 512)
     monkeypatch.setattr(twin, "_BLOCK_ELEMENTS", 1 << 15)
     monkeypatch.setattr(launchers, "ROWS", 128)
     monkeypatch.setattr(divergence_twin, "ROWS", 128)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.devices import use_kernels
 
 from sglang_ext.srt.layers import accepted_rows
-from sglang_ext.srt.layers.logprobs.records import Accepted, Settings, step_records
+from sglang_ext.srt.layers.logprobs.scan.records import Accepted, Settings, step_records
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

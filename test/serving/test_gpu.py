@@ -59,8 +59,8 @@ def test_long_prompts_fit_beside_a_full_kv_pool(tmp_path):
 
 @pytest.mark.parametrize("width", [1, 4])
 def test_a_decoding_step_makes_no_host_sync(width):
-    from sglang_ext.srt.layers.logprobs import record_layout
-    from sglang_ext.srt.layers.logprobs.records import Accepted
+    from sglang_ext.srt.layers.logprobs.scan import record_layout
+    from sglang_ext.srt.layers.logprobs.scan.records import Accepted
     from sglang_ext.srt.managers.io_struct import LogprobRequest
     from sglang_ext.srt.managers.scheduler.logprobs.output_logprobs import OutputLogprobs
     from sglang_ext.srt.managers.scheduler.req_state import LogprobState, OutputRecords

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sglang_ext.srt.layers import VocabShard
-from sglang_ext.srt.layers.logprobs import operands
+from sglang_ext.srt.layers.logprobs.head import operands
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"

@@ -18,7 +18,7 @@ import torch
 
 from sglang_ext.srt import layers
 from sglang_ext.srt.layers import attention, device, guidance
-from sglang_ext.srt.layers.logprobs import record_layout, records
+from sglang_ext.srt.layers.logprobs.scan import record_layout, records
 from sglang_ext.srt.layers.remasking import Canvas, Unmasker
 from sglang_ext.srt.layers.thinking import BudgetTable
 

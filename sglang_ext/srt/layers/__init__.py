@@ -6,5 +6,10 @@ from sglang_ext.srt.layers.logprobs.fused import fused_logprobs
 from sglang_ext.srt.layers.logprobs.types import Logprobs, VocabShard
 
 __all__ = [
-    "Divergence", "Logprobs", "VocabShard", "accepted_rows", "fused_divergence", "fused_logprobs",
-]  # fmt: skip
+    "Divergence",
+    "Logprobs",
+    "VocabShard",
+    "accepted_rows",
+    "fused_divergence",
+    "fused_logprobs",
+]

@@ -1,4 +1,4 @@
-"""Which devices run the Triton kernels, and copies to and from them that make no host sync."""
+"""Which devices run the Triton kernels, the sizes of a launch, and copies with no host sync."""
 
 import numpy as np
 import torch
@@ -10,6 +10,15 @@ KERNEL_DEVICES = {"cuda"} if torch.version.hip is None else set()
 
 def has_kernels(device: torch.device) -> bool:
     return device.type in KERNEL_DEVICES
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    """Round `size` up to a power of two, as Triton's blocks must be."""
+    return max(least, 1 << (size - 1).bit_length())
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453
 
 @triton.jit
 def ordered(values: tl.tensor) -> tl.tensor:
-    """Finite stand-ins for infinities and NaN, so that a selection always finds k values."""
+    """Return `values` with infinities and NaN made finite, so that a selection finds k of them."""
     return tl.where(values > MASKED, tl.minimum(values, HUGE), MASKED)
 
 
@@ -24,7 +24,7 @@ def unmasked(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decay(gap: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """exp(gap * factor)."""
+    """Return exp(gap * factor)."""
     return tl.exp2(gap * (factor * LOG2_E))
 
 
@@ -32,9 +32,9 @@ def decay(gap: tl.tensor, factor: tl.tensor) -> tl.tensor:
 def rebase(
     totals: tl.tensor, moments: tl.tensor, gap: tl.tensor, factor: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The online softmax's step: sums under one peak, as they are under one `-gap` higher.
+    """Return the online softmax's two sums after its peak has risen by `-gap`.
 
-    They are sum(e) and sum(e * (logit - peak)), where e = exp((logit - peak) * factor).
+    The sums are sum(e) and sum(e * (logit - peak)), where e = exp((logit - peak) * factor).
     """
     shrink = decay(gap, factor)
     return shrink * totals, shrink * moments + (shrink * totals) * gap
@@ -67,7 +67,7 @@ def merge_splits(
 
 @triton.jit
 def place_of(value: tl.tensor) -> tl.tensor:
-    """A float's number among all floats, counted from 0."""
+    """Return an int32 that orders as the float does. Neighbouring floats differ by 1."""
     magnitude = tl.abs(value).to(tl.int32, bitcast=True)
     return tl.where(value < 0, -magnitude, magnitude)
 
@@ -79,5 +79,5 @@ def float_at(place: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def lower_half(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The mean of two places, rounded down, where their sum could overflow."""
+    """Return the mean of two places, rounded down, without overflow."""
     return (low & high) + ((low ^ high) >> 1)

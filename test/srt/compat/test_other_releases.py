@@ -75,7 +75,8 @@ def needed_by(names):
             ["torch", "triton", "numpy"],
             "from sglang_ext.srt.layers import fused_logprobs; import torch\n"
             "from sglang_ext.srt.layers.divergence import launchers\n"
-            "from sglang_ext.srt.layers.logprobs import head, scan\n"
+            "from sglang_ext.srt.layers.logprobs.head import launchers\n"
+            "from sglang_ext.srt.layers.logprobs.scan import launchers\n"
             "print(fused_logprobs(torch.ones(1, 2), torch.ones(1, 2), torch.tensor([0])).logprobs)",
         ),
         (

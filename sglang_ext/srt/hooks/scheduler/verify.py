@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sglang_ext.srt.compat.api import LogitsProcessorOutput, ScheduleBatch, Scheduler
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.layers.logprobs.records import Accepted
+from sglang_ext.srt.layers.logprobs.scan.records import Accepted
 from sglang_ext.srt.layers.thinking import DraftTree
 from sglang_ext.srt.managers.scheduler.runtime import Runtime
 from sglang_ext.srt.managers.scheduler.step import Step

@@ -1,4 +1,4 @@
-"""The PyTorch twins of `kernels.py` and `cached_kernels.py`."""
+"""The PyTorch twins of `kernels.py`."""
 
 from typing import NamedTuple
 
@@ -32,9 +32,7 @@ def blocks(spans: np.ndarray, queries: int, device: torch.device) -> list[Block]
 def attend(q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scale: float) -> Tensor:
     out = q.new_empty(q.shape)
     for queries, keys, seen in blocks:
-        a, b, c = (part.transpose(0, 1)[None] for part in (q[queries], k[keys], v[keys]))
-        attended = scaled_dot_product_attention(a, b, c, seen, scale=scale, enable_gqa=True)
-        out[queries] = attended[0].transpose(0, 1)
+        out[queries] = _masked(q[queries], k[keys], v[keys], seen, scale)
     return out
 
 
@@ -54,7 +52,11 @@ def attend_cached(
         ends = lengths[rows].repeat_interleave(block)[:, None]
         seen = torch.arange(len(cells), device=q.device) < ends
         parts = q[rows].flatten(0, 1), keys[cells].to(q.dtype), values[cells].to(q.dtype)
-        a, b, c = (part.transpose(0, 1)[None] for part in parts)
-        attended = scaled_dot_product_attention(a, b, c, seen, scale=scale, enable_gqa=True)
-        out[rows] = attended[0].transpose(0, 1).unflatten(0, (count, block))
+        out[rows] = _masked(*parts, seen, scale).unflatten(0, (count, block))
     return out
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float) -> Tensor:
+    q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
+    attended = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    return attended[0].transpose(0, 1)

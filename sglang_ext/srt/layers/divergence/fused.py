@@ -4,15 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sglang_ext.srt.layers.divergence.autograd import Divergences, flat
-from sglang_ext.srt.layers.divergence.sums import Side
+from sglang_ext.srt.layers.divergence.passes import recorded_divergences
 from sglang_ext.srt.layers.logprobs import checks
-from sglang_ext.srt.layers.logprobs.operators import apply
-from sglang_ext.srt.layers.logprobs.types import Head, VocabShard
+from sglang_ext.srt.layers.logprobs.types import Call, Side, VocabShard
 
 
 class Divergence(NamedTuple):
-    """Of N rows. Values are float32 nats and ids int64; ties go to the lowest id."""
+    """Divergences of N rows. Values are float32 nats and ids int64; ties go to the lowest id."""
 
     forward_kl: Tensor  # KL(teacher || student)
     reverse_kl: Tensor  # KL(student || teacher)
@@ -41,11 +39,9 @@ def fused_divergence(
     No logits are held. The options are those of `fused_logprobs`, and the temperature divides both
     heads' logits. The student gets gradients, and the teacher is a constant.
     """
-    checks.check_head(hidden, weight, bias, logit_scale, softcap)
-    checks.check_head(
-        teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap,
-        "teacher_",
-    )  # fmt: skip
+    student = checks.checked_head(hidden, weight, bias, logit_scale, softcap)
+    options = teacher_bias, teacher_logit_scale, teacher_softcap
+    teacher = checks.checked_head(teacher_hidden, teacher_weight, *options, "teacher_")
     checks.check_rows(hidden, temperature)
     checks.check_device("teacher_hidden", teacher_hidden, hidden)
     if len(teacher_hidden) != len(hidden):
@@ -59,12 +55,7 @@ def fused_divergence(
     checks.checked_vocab_size(vocab_size, teacher_weight, shard, "teacher_weight")
 
     inverse = checks.inverse(temperature, hidden)
-    hidden, weight = checks.autocast(hidden, weight)
-    student = Side(hidden, *Head(weight, bias, logit_scale, softcap).with_factor(inverse))
-    hidden, weight = checks.autocast(teacher_hidden.detach(), teacher_weight.detach())
-    bias = None if teacher_bias is None else teacher_bias.detach()
-    head = Head(weight, bias, teacher_logit_scale, teacher_softcap)
-    # `torch.compile` takes no tensor twice in one call.
-    teacher = Side(hidden, *head.with_factor(inverse.clone()))
-    divergences, argmax = apply(Divergences, shard, *flat(student), *flat(teacher), vocab_size)
-    return Divergence(divergences[1].clone(), divergences[0].clone(), argmax[0], argmax[1])
+    call = Call([Side.of(*student, inverse), Side.of(*teacher, inverse)], vocab_size, shard)
+    kl, argmax = recorded_divergences(call)
+    # Copies, so that a caller may change them in place.
+    return Divergence(kl[1].clone(), kl[0].clone(), argmax[0].clone(), argmax[1].clone())

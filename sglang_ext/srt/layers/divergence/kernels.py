@@ -7,7 +7,7 @@ gets a whole tile, and the student meets it in PARTS, one after the other.
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.tile_kernels import (
+from sglang_ext.srt.layers.logprobs.head.tile_kernels import (
     activate,
     first_zero,
     halves,
@@ -39,7 +39,7 @@ def _below_peak(
     peak: tl.tensor,
     argmax: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """The logits' and the old peak's gaps under the new peak, in bits; that peak; its id."""
+    """Return the gaps of the logits and of the old peak, in bits, the new peak, and its id."""
     known = tl.arange(0, logits.shape[1]) < vocab - first
     logits = tl.where(known[None, :], logits, MASKED)
     new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -58,7 +58,7 @@ def _add(
     drop: tl.tensor,
     drops_apart: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The online softmax's step, for sum(e) and sum(e * apart)."""
+    """Return sum(e) and sum(e * apart) after one more step of the online softmax."""
     shrink, weights = tl.exp2(drop), tl.exp2(gaps)
     total *= shrink
     cross = shrink * cross + total * drops_apart + tl.sum(weights * apart, 1)
@@ -93,7 +93,7 @@ def sweep_both(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`sums` [splits, 4, 2, N] (see `sums.py`) of a block of rows, from `factors` [2, N]."""
+    """Fill `sums` [splits, 4, 2, N] (see `passes.py`) for a block of rows. `factors` is [2, N]."""
     PART: tl.constexpr = BLOCK_N // PARTS
     first_row, split = place_in_band(tl.program_id(0), rows, splits, BAND, BLOCK_M)
     row = first_row + tl.arange(0, BLOCK_M)
@@ -106,13 +106,11 @@ def sweep_both(
 
     tiles = tl.cdiv(vocab, BLOCK_N)
     for tile in range(split * tiles // splits, (split + 1) * tiles // splits):
-        taught = _parts(
-            tile_dots(
-                t_hidden, t_weight, rows, vocab, first_row, tile * BLOCK_N,
-                T_WIDTH, T_TERMS, TMA, BLOCK_M, BLOCK_N, BLOCK_K,
-            ),
-            PARTS,
+        t_dots = tile_dots(
+            t_hidden, t_weight, rows, vocab, first_row, tile * BLOCK_N,
+            T_WIDTH, T_TERMS, TMA, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
+        t_parts = _parts(t_dots, PARTS)
         for part in tl.static_range(PARTS):
             first = tile * BLOCK_N + part * PART
             dots = tile_dots(
@@ -122,7 +120,7 @@ def sweep_both(
             ids = first + tl.arange(0, PART)
             logits = activate(dots, ids, vocab, bias, scale, softcap)
             gaps, drop, peak, argmax = _below_peak(logits, first, vocab, factor, peak, argmax)
-            logits = activate(taught[part], ids, vocab, t_bias, t_scale, t_softcap)
+            logits = activate(t_parts[part], ids, vocab, t_bias, t_scale, t_softcap)
             t_gaps, t_drop, t_peak, t_argmax = _below_peak(
                 logits, first, vocab, t_factor, t_peak, t_argmax
             )
@@ -165,21 +163,20 @@ def divergence_gradients(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`out` [N, whole tiles] = q * (alpha + beta * log(q / p)) - gamma * p, for the student's q.
+    """Fill `out` [N, whole tiles] with q * (alpha + beta * log(q / p)) - gamma * p.
 
+    The student's probabilities are q, and the teacher's p.
     `terms` [9, N] are the student's peak, factor and log-sum; the teacher's; alpha, beta, gamma.
     """
     PART: tl.constexpr = BLOCK_N // PARTS
     tiles = tl.cdiv(vocab, BLOCK_N)
     for job in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M) * tiles, PROGRAMS):
         first_row, tile = place_in_band(job, rows, tiles, BAND, BLOCK_M)
-        taught = _parts(
-            tile_dots(
-                t_hidden, t_weight, rows, vocab, first_row, tile * BLOCK_N,
-                T_WIDTH, T_TERMS, TMA, BLOCK_M, BLOCK_N, BLOCK_K,
-            ),
-            PARTS,
+        t_dots = tile_dots(
+            t_hidden, t_weight, rows, vocab, first_row, tile * BLOCK_N,
+            T_WIDTH, T_TERMS, TMA, BLOCK_M, BLOCK_N, BLOCK_K,
         )  # fmt: skip
+        t_parts = _parts(t_dots, PARTS)
         for part in tl.static_range(PARTS):
             first = tile * BLOCK_N + part * PART
             dots = tile_dots(
@@ -188,7 +185,7 @@ def divergence_gradients(
             )  # fmt: skip
             row, ids = first_row + tl.arange(0, BLOCK_M), first + tl.arange(0, PART)
             own = terms + tl.minimum(row, rows - 1)
-            logits = activate(taught[part], ids, vocab, t_bias, t_scale, t_softcap)
+            logits = activate(t_parts[part], ids, vocab, t_bias, t_scale, t_softcap)
             log_p = log2_probs(logits, own + 3 * rows, rows)
             logits = activate(dots, ids, vocab, bias, scale, softcap)
             log_q = log2_probs(logits, own, rows)

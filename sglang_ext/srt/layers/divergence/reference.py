@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.divergence.sums import NO_PEAK, Side
 from sglang_ext.srt.layers.logprobs import reference
-from sglang_ext.srt.layers.logprobs.backward import Fill
-from sglang_ext.srt.layers.logprobs.types import FLOOR
+from sglang_ext.srt.layers.logprobs.types import FLOOR, Fill, Side
 
 ROWS = 1024
+# The peak of a part that has no ids, which gives that part no weight.
+NO_PEAK = -3e38
 
 
 def sweep(student: Side, teacher: Side) -> Tensor:
-    """The sums [P, 4, 2, N] of each block of the vocabulary."""
+    """Return the sums [P, 4, 2, N] of each block of the vocabulary."""
     step, parts = reference.block_rows(4 * ROWS), []
     factors = torch.stack([student.factor, teacher.factor])[..., None]
     for start in range(0, len(student.head.weight), step):
@@ -28,13 +28,13 @@ def sweep(student: Side, teacher: Side) -> Tensor:
 
 
 def filler(student: Side, teacher: Side, terms: Tensor) -> Fill:
-    """See `kernels.divergence_gradients`."""
+    """Return the twin of `kernels.divergence_gradients`."""
     alpha, beta, gamma = terms[6:, :, None]
 
     def fill(columns: slice, out: Tensor) -> None:
-        logits, taught = _logits(columns, student, teacher)
+        logits, teacher_logits = _logits(columns, student, teacher)
         log_q = reference.logprobs_from(logits, *terms[:3])
-        log_p = reference.logprobs_from(taught, *terms[3:6])
+        log_p = reference.logprobs_from(teacher_logits, *terms[3:6])
         q = log_q.exp()
         gradients = (log_q.sub_(log_p).mul_(q) * beta).addcmul_(q, alpha)
         gradients.addcmul_(log_p.exp_(), gamma, value=-1)

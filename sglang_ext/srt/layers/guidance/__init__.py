@@ -1,36 +1,5 @@
-"""Classifier-free guidance: `uncond + scale * (cond - uncond)`, over rows of logits.
+"""Classifier-free guidance: a Triton kernel and its PyTorch twin."""
 
-Mixing raw logits differs from mixing log-softmax rows by a constant per row, which a softmax
-removes.
-"""
-
-import torch
-from torch import Tensor
-
-from sglang_ext.srt.layers.device import has_kernels
-from sglang_ext.srt.layers.guidance import reference
-from sglang_ext.srt.layers.guidance.reference import mix
+from sglang_ext.srt.layers.guidance.mixing import mix, mix_pairs, warm_up
 
 __all__ = ["mix", "mix_pairs", "warm_up"]
-
-_BLOCK = 2048
-
-
-def mix_pairs(logits: Tensor, pairs: Tensor, scales: Tensor) -> None:
-    """Overwrite each pair's conditional row of `logits` [B, V], in one launch and with no sync.
-
-    `pairs` is int64 [P, 2], a conditional and an unconditional row, and `scales` is float32 [P].
-    """
-    if not has_kernels(logits.device) or logits.stride(1) != 1:
-        reference.mix_pairs(logits, pairs, scales)
-        return
-    from sglang_ext.srt.layers.guidance.kernels import mix_rows
-
-    vocab = logits.shape[1]
-    programs = pairs.shape[0] * -(-vocab // _BLOCK)
-    mix_rows[(programs,)](logits, pairs, scales, logits.stride(0), vocab, _BLOCK)
-
-
-def warm_up(vocab_size: int, device: torch.device | str) -> None:
-    logits = torch.zeros(2, vocab_size, device=device)
-    mix_pairs(logits, torch.arange(2, device=device)[None], logits.new_ones(1))

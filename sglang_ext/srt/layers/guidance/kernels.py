@@ -14,10 +14,8 @@ def mix_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program mixes one BLOCK of one pair in place: two reads and a write, with no reduction."""
-    pair, block = (
-        tl.program_id(0) // tl.cdiv(VOCAB, BLOCK),
-        tl.program_id(0) % tl.cdiv(VOCAB, BLOCK),
-    )
+    pair = tl.program_id(0) // tl.cdiv(VOCAB, BLOCK)
+    block = tl.program_id(0) % tl.cdiv(VOCAB, BLOCK)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     cells = logits + tl.load(pairs + 2 * pair) * stride + ids
     others = logits + tl.load(pairs + 2 * pair + 1) * stride + ids

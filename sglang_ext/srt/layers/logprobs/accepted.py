@@ -1,4 +1,4 @@
-"""Which rows of a speculative step were accepted."""
+"""`accepted_rows`: the rows that a speculative step keeps."""
 
 import torch
 from torch import Tensor

@@ -9,9 +9,8 @@ def _kept(
     starts: tl.tensor, rejected: tl.tensor, request: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     length = tl.load(starts + request + 1, inside, 0) - tl.load(starts + request, inside, 0)
-    return tl.maximum(length - tl.maximum(tl.load(rejected + request, inside, 0), 0), 0).to(
-        tl.int32
-    )
+    dropped = tl.maximum(tl.load(rejected + request, inside, 0), 0)
+    return tl.maximum(length - dropped, 0).to(tl.int32)
 
 
 @triton.jit(
@@ -27,7 +26,7 @@ def list_accepted(
     capacity: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program per request, and one more for the padding.
+    """Fill `cu_kept` and `indices`, with a program per request and one more for the padding.
 
     Each sums what the requests before it keep: a few cached loads, in place of a second launch.
     """

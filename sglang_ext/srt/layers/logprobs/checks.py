@@ -5,18 +5,21 @@ import math
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, VocabShard
+from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Head, VocabShard
 
 
-def check_head(
+def checked_head(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     logit_scale: float,
     softcap: float | None,
     prefix: str = "",
-) -> None:
-    """`prefix` begins the name of each argument."""
+) -> tuple[Tensor, Head]:
+    """Return the rows and their head, cast as autocast would cast them for a linear layer.
+
+    Every head of both public functions comes in here. Errors name an argument with its `prefix`.
+    """
     if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1]:
         raise ValueError(
             f"{prefix}hidden must be [N, H] and {prefix}weight [V, H], not {list(hidden.shape)} "
@@ -33,6 +36,10 @@ def check_head(
     for name, value in ("logit_scale", logit_scale), ("softcap", softcap):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{prefix}{name} must be a finite number above 0, not {value}")
+    if torch.is_autocast_enabled(hidden.device.type):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+    return hidden, Head(weight, bias, logit_scale, softcap)
 
 
 def check_rows(
@@ -80,18 +87,11 @@ def checked_vocab_size(
 
 
 def inverse(temperature: float | Tensor, rows: Tensor) -> Tensor:
+    """Return 1 / temperature for each of the `rows`, as float32 [N]."""
     if isinstance(temperature, Tensor):
         return temperature.float().clamp(MIN_TEMPERATURE, MAX_TEMPERATURE).reciprocal()
     value = 1 / min(max(temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
     return torch.full((len(rows),), value, dtype=torch.float32, device=rows.device)
-
-
-def autocast(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The two as a linear layer would take them."""
-    if not torch.is_autocast_enabled(hidden.device.type):
-        return hidden, weight
-    dtype = torch.get_autocast_dtype(hidden.device.type)
-    return hidden.to(dtype), weight.to(dtype)
 
 
 def is_recorded(*tensors: Tensor | None) -> bool:

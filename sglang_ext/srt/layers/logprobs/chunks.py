@@ -1,4 +1,4 @@
-"""Logprobs a chunk of rows at a time, from a head or from logits that exist."""
+"""Logprobs a chunk of rows at a time, from a head or from stored logits."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,13 @@ from sglang_ext.srt.layers.logprobs import reference
 from sglang_ext.srt.layers.logprobs.shards import ShardedLogits
 from sglang_ext.srt.layers.logprobs.types import (
     MAX_KERNEL_K,
+    Call,
     Head,
     LogitRows,
     Logprobs,
+    Side,
     Summary,
-    VocabShard,
     Wanted,
-    own_ids,
 )
 
 # Float32 rows run as two bf16 terms, each of which must fill whole blocks of the matmuls.
@@ -24,19 +24,15 @@ _SPLIT_WIDTH = 128
 
 
 def score_head(
-    hidden: Tensor,
-    head: Head,
-    inverse: Tensor,
+    call: Call,
     targets: Tensor,
     candidate_ids: Tensor | None,
-    vocab_size: int,
-    shard: VocabShard | None,
     out: Logprobs,
     norms: Tensor | None = None,
 ) -> None:
-    """Fill `out`, and `norms` [2, N] with each row's peak and log-sum. `head` may be padded."""
+    """Fill `out`, and any `norms` [2, N] with each row's peak and log-sum."""
+    ((hidden, head, inverse),), (first, size) = call.sides, call.own_ids()
     rows, stored_size = len(hidden), len(head.weight)
-    first, size = own_ids(stored_size, vocab_size, shard)
     if size < stored_size:
         # A rank that holds only padding scores one row of it, which the merge discards.
         head = head.columns(slice(max(1, size)))
@@ -46,8 +42,8 @@ def score_head(
     for start in range(0, rows, step):
         span = slice(start, start + step)
         lazy = logit_rows(hidden[span], inverse[span])
-        if shard is not None:
-            lazy = ShardedLogits(lazy, shard, first, size)
+        if call.shard is not None:
+            lazy = ShardedLogits(lazy, call.shard, first, size)
         ids = None if candidate_ids is None else candidate_ids[span]
         found = score_rows(lazy, targets[span].long(), ids, out if rows <= step else out.rows(span))
         if norms is not None:
@@ -85,14 +81,14 @@ def score_logits(
     logits: Tensor,
     rows: Tensor,
     targets: Tensor,
-    temperatures: Tensor,
+    temperatures: Tensor | None,
     candidate_ids: Tensor | None,
     out: Logprobs,
     exact: bool = False,
 ) -> None:
-    """Fill `out` from some `rows` of `logits` that exist. For `exact`, see `reference.blocks`."""
-    if len(rows) and not exact and scans(logits, out.top_ids.shape[1]):
-        from sglang_ext.srt.layers.logprobs.scan import scan_into
+    """Fill `out` from some `rows` of stored `logits`. `reference.blocks` explains the options."""
+    if len(rows) and temperatures is not None and not exact and scans(logits, out.top_ids.shape[1]):
+        from sglang_ext.srt.layers.logprobs.scan.launchers import scan_into
 
         scan_into(out, logits[rows], targets, temperatures, 1.0, candidate_ids)
         return
@@ -113,15 +109,20 @@ def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
     return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and scans(hidden, top_k)
 
 
+def all_run_kernels(sides: list[Side]) -> bool:
+    return all(runs_kernels(side.hidden, side.head.weight) for side in sides)
+
+
 def _backend(
     hidden: Tensor, head: Head, stored_size: int, top_k: int, candidates: int
 ) -> tuple[int, Callable[[Tensor, Tensor], LogitRows]]:
-    """The rows per chunk, and what turns a chunk and its inverse temperatures into logits."""
+    """Return the rows per chunk, and a function from rows and inverse temperatures to logits."""
     if runs_kernels(hidden, head.weight, top_k):
-        from sglang_ext.srt.layers.logprobs import head as kernels
+        from sglang_ext.srt.layers.logprobs.head import launchers
 
-        storing = kernels.storing_rows(stored_size, head.weight.shape[1], top_k, candidates)
-        return storing or kernels.chunk_rows(stored_size, top_k), kernels.prepare(head, storing > 0)
+        storing = launchers.storing_rows(stored_size, head.weight.shape[1], top_k, candidates)
+        step = storing or launchers.chunk_rows(stored_size, top_k)
+        return step, launchers.prepare(head, storing > 0)
     return reference.block_rows(stored_size), lambda chunk, factor: reference.StoredLogits(
         reference.head_logits(chunk, head), factor
     )

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import autograd, checks, reference
+from sglang_ext.srt.layers.logprobs import checks, reference
+from sglang_ext.srt.layers.logprobs.backward.passes import recorded_logprobs
 from sglang_ext.srt.layers.logprobs.chunks import runs_kernels, score_head
 from sglang_ext.srt.layers.logprobs.types import (
     MAX_KERNEL_K,
     SHORT_K,
+    Call,
     Head,
     Logprobs,
+    Side,
     VocabShard,
     Wanted,
 )
@@ -50,34 +53,33 @@ def fused_logprobs(
     Half precision on CUDA runs the Triton kernels, as does float32 `hidden` under a bf16 `weight`
     whose width is a multiple of 128. All else runs blocked PyTorch. Neither syncs.
     """
-    checks.check_head(hidden, weight, bias, logit_scale, softcap)
+    hidden, head = checks.checked_head(hidden, weight, bias, logit_scale, softcap)
     checks.check_rows(hidden, temperature, targets, candidate_ids)
     vocab_size = checks.checked_vocab_size(vocab_size, weight, shard)
     if not 0 <= top_k <= vocab_size:
         raise ValueError(f"top_k must be between 0 and {vocab_size}, not {top_k}")
-    (hidden, weight), rows = checks.autocast(hidden, weight), len(hidden)
-    head = Head(weight, bias, logit_scale, softcap)
-    wanted = Wanted(top_k, return_entropy, return_ranks)
+    rows, weight, wanted = len(hidden), head.weight, Wanted(top_k, return_entropy, return_ranks)
     if candidate_ids is not None:
         candidate_ids = candidate_ids.long().expand(rows, -1)
     if checks.is_recorded(hidden, weight, bias):
-        inverse = checks.inverse(temperature, hidden)
-        return autograd.logprobs(
-            hidden, head, inverse, targets, candidate_ids, vocab_size, shard, wanted
-        )
+        side = Side.of(hidden, head, checks.inverse(temperature, hidden))
+        ids = targets.long()[:, None]
+        ids = ids if candidate_ids is None else torch.cat([ids, candidate_ids], 1)
+        call = Call([side], vocab_size, shard, ids, wanted)
+        return recorded_logprobs(call, has_candidates=candidate_ids is not None)
 
     candidates = None if candidate_ids is None else candidate_ids.shape[1]
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
     plain = shard is None and bias is None and softcap is None and hidden.dtype == weight.dtype
     few = min(_FEW_ROWS * (2 if 0 < top_k <= 128 else 1), _FEW_LOGITS // vocab_size)
     if plain and 0 < rows <= few and runs_kernels(hidden, weight, top_k):
-        from sglang_ext.srt.layers.logprobs.scan import scan_into
+        from sglang_ext.srt.layers.logprobs.scan.launchers import scan_into
 
         logits = _float32_matmul(hidden, weight[:vocab_size])
         scan_into(out, logits, targets, temperature, logit_scale, candidate_ids)
     else:
-        inverse = checks.inverse(temperature, hidden)
-        score_head(hidden, head, inverse, targets, candidate_ids, vocab_size, shard, out)
+        side = Side(hidden, head, checks.inverse(temperature, hidden))
+        score_head(Call([side], vocab_size, shard), targets, candidate_ids, out)
     return out
 
 

@@ -1,4 +1,4 @@
-"""The logprob kernels' twins in plain PyTorch, over logits that exist, for any device."""
+"""The logprob kernels' twins in plain PyTorch, over stored logits, for any device."""
 
 import math
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ _CACHE_SHARE = 8
 
 
 def block_rows(vocab_size: int) -> int:
-    """How many rows make a block of 32 MiB of float32 logits."""
+    """Return how many rows make a block of 32 MiB of float32 logits."""
     return max(1, _BLOCK_ELEMENTS // max(1, vocab_size))
 
 
 def head_logits(hidden: Tensor, head: Head) -> Tensor:
-    """Float32 logits of a block of rows. The weight is widened a slice at a time."""
+    """Return the float32 logits of a block of rows. The weight is widened in slices."""
     hidden = hidden.float()
     vocab_size, width = head.weight.shape
     logits = hidden.new_empty(len(hidden), vocab_size)
@@ -38,19 +38,19 @@ def head_logits(hidden: Tensor, head: Head) -> Tensor:
 
 
 def through_softcap(gradients: Tensor, logits: Tensor, head: Head) -> Tensor:
-    """From the gradients of `logits` to those of the dots, for a head from `Head.with_factor`."""
+    """Return the dots' gradients, given the gradients of `logits`. See `Side.of` for the scale."""
     if head.softcap is None:
         return gradients
     return gradients * (head.scale * (1 - (logits / head.softcap).square()))
 
 
 def logprobs_from(logits: Tensor, peak: Tensor, factor: Tensor, log_sum: Tensor) -> Tensor:
-    """Finite, so that a probability of 0 times its logarithm is 0."""
+    """Return finite logprobs, so that a probability of 0 times its logarithm is 0."""
     return (logits - peak[:, None]).mul_(factor[:, None]).sub_(log_sum[:, None]).clamp_(min=FLOOR)
 
 
 def smooth_term(logprobs: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
-    """p * (alpha + beta * log p): what reaches a logit through its row's softmax."""
+    """Return p * (alpha + beta * log p), the gradient that reaches a logit through the softmax."""
     probs = logprobs.exp()
     return (probs * logprobs).mul_(beta[:, None]).addcmul_(probs, alpha[:, None])
 
@@ -63,7 +63,7 @@ def dense_gradients(hidden: Tensor, head: Head, terms: Tensor, out: Tensor) -> N
 
 
 def stable_top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`torch.topk` over rows, with ties to the lowest index and no host sync."""
+    """Return `torch.topk` of each row, with ties to the lowest index and no host sync."""
     if k == 0:
         return values[:, :0], values[:, :0].long()
     if values.is_cpu and k < values.shape[1]:  # where looking for ties costs no sync
@@ -115,7 +115,7 @@ class StoredLogits:
 def blocks(
     logits: Tensor, rows: Tensor, temperatures: Tensor | None, exact: bool = False
 ) -> Iterator[tuple[slice, StoredLogits]]:
-    """Some `rows` of `logits`, a block at a time. Without `temperatures`, they are logprobs.
+    """Yield some `rows` of `logits` in blocks. Without `temperatures`, they are logprobs.
 
     `exact` normalises with `log_softmax`, whose bits SGLang's deterministic modes promise.
     """

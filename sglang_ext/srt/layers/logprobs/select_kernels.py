@@ -34,7 +34,7 @@ def _load(values: tl.tensor, position: tl.tensor, width: tl.tensor) -> tl.tensor
 def _ids(
     position: tl.tensor, inside: tl.tensor, groups: tl.tensor | None, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """Values stand for the ids of `groups`, GROUP each, or else for their own positions."""
+    """Return the token id at each position: within `groups` of GROUP, or the position itself."""
     if groups is not None:
         position = tl.load(groups + position // GROUP, inside, 0) * GROUP + position % GROUP
     return position
@@ -50,7 +50,7 @@ def _probe(
     spread: tl.tensor,
     step: tl.tensor,
 ) -> tl.tensor:
-    """The next cutoff to try between `low` and `high`; `low` itself when none is left.
+    """Return the next cutoff to try between `low` and `high`, or `low` when none is left.
 
     Logit tails fall off exponentially, so it interpolates the logarithm of the count. Should that
     be slow, every other step halves the floats between the two: 32 halvings reach any.
@@ -65,7 +65,7 @@ def _probe(
 def _count(
     values: tl.tensor, width: tl.tensor, cutoff: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Per lane, how many values reach `cutoff`."""
+    """Return each lane's count of the values that reach `cutoff`."""
     counts = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         counts += tl.where(_load(values, start + tl.arange(0, BLOCK), width) >= cutoff, 1.0, 0.0)
@@ -82,7 +82,7 @@ def _drop_ties(
     room: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Of the values equal to `tied`, leave the `room` with the lowest ids. Searches bit by bit."""
+    """Erase the values equal to `tied`, but for the `room` of them with the lowest ids."""
     limit = 0
     bit = 1 << 30
     while bit > 0:
@@ -90,9 +90,8 @@ def _drop_ties(
         for start in range(0, width, BLOCK):
             position = start + tl.arange(0, BLOCK)
             is_tied = _load(values, position, width) == tied
-            counts += (is_tied & (_ids(position, is_tied, groups, GROUP) < limit + bit)).to(
-                tl.int32
-            )
+            is_low = _ids(position, is_tied, groups, GROUP) < limit + bit
+            counts += (is_tied & is_low).to(tl.int32)
         limit += tl.where(tl.sum(counts) <= room, bit, 0)
         bit >>= 1
     for start in range(0, width, BLOCK):
@@ -167,20 +166,17 @@ def sort_largest(
     picks: tl.tensor,
     k: tl.tensor,
     scratch: tl.tensor,
-    top_values: tl.tensor,
-    top_ids: tl.tensor,
-    peak: tl.tensor,
-    factor: tl.tensor,
-    log_sum: tl.tensor,
+    out: tl.tuple,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The top k of `values` [picks, GROUP], best first, as `(value - peak) * factor - log_sum`.
+    """Write the top k of `values` [picks, GROUP] to `out`, best first. See `top_of_row`.
 
     `scratch` is int32 [2, k + SORT_SLACK]. An entry's place is the number of entries that beat
     it: quadratic, but it needs no compile-time size.
     """
+    top_values, top_ids, peak, factor, log_sum = out
     ids, bits = scratch, scratch + k + SORT_SLACK
     count = select_largest(values, picks * GROUP, groups, GROUP, k, k + SORT_SLACK, ids, BLOCK)
     for start in range(0, count, 128):
@@ -211,11 +207,7 @@ def sort_many(
     picks: tl.tensor,
     k: tl.tensor,
     scratch: tl.tensor,
-    top_values: tl.tensor,
-    top_ids: tl.tensor,
-    peak: tl.tensor,
-    factor: tl.tensor,
-    log_sum: tl.tensor,
+    out: tl.tuple,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
@@ -224,6 +216,7 @@ def sort_many(
 
     With so much slack, the first cutoff that is tried nearly always holds.
     """
+    top_values, top_ids, peak, factor, log_sum = out
     count = select_largest(values, picks * GROUP, groups, GROUP, k, SIZE, scratch, BLOCK)
     entry = tl.arange(0, SIZE)
     position = tl.load(scratch + entry, entry < count, 0)
@@ -242,18 +235,14 @@ def top_of_row(
     maxima: tl.tensor,
     width: tl.tensor,
     k: tl.tensor,
-    top_values: tl.tensor,
-    top_ids: tl.tensor,
-    peak: tl.tensor,
-    factor: tl.tensor,
-    log_sum: tl.tensor,
+    out: tl.tuple,
     GROUP: tl.constexpr,
     MANY: tl.constexpr,
 ) -> None:
-    """The top k of a stored `row`, read only in the k groups with the highest `maxima` [width].
+    """Write the top k of a stored `row`, reading only the k groups with the highest `maxima`.
 
-    After those, scratch memory holds the finalists, their groups, and the sort's own. MANY is the
-    size of `sort_many`, or 0.
+    `out` is (values, ids, peak, factor, log_sum): a value is `(logit - peak) * factor - log_sum`.
+    Scratch memory follows `maxima` [width]. MANY is the size of `sort_many`, or 0.
     """
     picks = tl.minimum(k, tl.cdiv(vocab, GROUP))
     finalists = maxima + width
@@ -266,18 +255,17 @@ def top_of_row(
         logits = tl.load(row + ids, ids < vocab, -float("inf")).to(tl.float32)
         tl.store(finalists + pick * GROUP + columns, ordered(logits), pick < picks)
     tl.debug_barrier()
-    sorting = finalists, picked, picks, k, picked + picks, top_values, top_ids
     if MANY:
-        sort_many(*sorting, peak, factor, log_sum, GROUP, 2048, MANY)
+        sort_many(finalists, picked, picks, k, picked + picks, out, GROUP, 2048, MANY)
     else:
-        sort_largest(*sorting, peak, factor, log_sum, GROUP, 512, 32)
+        sort_largest(finalists, picked, picks, k, picked + picks, out, GROUP, 512, 32)
 
 
 @triton.jit
 def _entries(
     bits: tl.tensor, ids: tl.tensor, entry: tl.tensor, count: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Value, id, and one integer that orders by both. Entries beyond `count` sort last."""
+    """Return value, id, and a key that orders by both. Entries beyond `count` sort last."""
     value = tl.load(bits + entry, entry < count, 0).to(tl.float32, bitcast=True)
     value = tl.where(entry < count, value, _ABSENT)
     token = tl.load(ids + entry, entry < count, 0)

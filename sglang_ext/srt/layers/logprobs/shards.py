@@ -41,9 +41,8 @@ class ShardedLogits:
         log_masses = (peaks - peak) * self.factor + log_sums
         log_sum = log_masses.logsumexp(0)
         shares = (log_masses - log_sum).exp()
-        entropy = (torch.where(shares > 0, shares * entropies, 0) + torch.special.entr(shares)).sum(
-            0
-        )
+        within = torch.where(shares > 0, shares * entropies, 0)
+        entropy = (within + torch.special.entr(shares)).sum(0)
 
         # Ranks are in id order and each list is sorted, so a stable sort keeps the tie rule.
         logits, order = torch.cat(values[..., 3:].unbind(), 1).sort(descending=True, stable=True)
@@ -58,7 +57,7 @@ class ShardedLogits:
         )
 
     def _pack(self, part: Summary, k: int) -> Tensor:
-        """One int32 message, [N, 5 + 2k]: the floats' bits, then the integers."""
+        """Return one int32 message [N, 5 + 2k]: the floats' bits, then the integers."""
         missing = (0, k - part.top_ids.shape[1])
         unused = torch.zeros_like(part.peak)
         entropy = unused if part.entropy is None else part.entropy

@@ -1,7 +1,8 @@
-"""What the logprob reductions take and give."""
+"""The arguments and results of the logprob functions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,29 +12,47 @@ from torch import Tensor
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-30, 1e30
 # Stands for the logprob of a token that cannot occur, where 0 * inf would poison a sum.
 FLOOR = -1e30
-# The kernels sort up to the first k with one warp, and up to the second at all.
+# One warp sorts a top k up to SHORT_K. Beyond MAX_KERNEL_K, the PyTorch twin takes over.
 SHORT_K, MAX_KERNEL_K = 32, 1024
+
+# Writes the gradients of some columns' dots at the left of a chunk [N, more than those columns].
+Fill = Callable[[slice, Tensor], None]
 
 
 @dataclass(frozen=True)
 class Head:
     """A head, whose logits are `softcap * tanh(scale * (x @ weight.T + bias) / softcap)`."""
 
-    weight: Tensor  # [V, H], without padding rows
+    weight: Tensor  # [V, H]
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
 
     def columns(self, span: slice) -> "Head":
-        """The head of a part of the vocabulary."""
+        """Return the head of a part of the vocabulary."""
         bias = None if self.bias is None else self.bias[span]
         return Head(self.weight[span], bias, self.scale, self.softcap)
 
-    def with_factor(self, inverse: Tensor) -> tuple["Head", Tensor]:
-        """Without a softcap, the scale moves into the rows' `inverse` temperatures."""
-        if self.softcap is not None or self.scale == 1:
-            return self, inverse
-        return Head(self.weight, self.bias), inverse * self.scale
+
+class Side(NamedTuple):
+    """Hidden rows under a head, whose logits are multiplied by `factor` before the softmax."""
+
+    hidden: Tensor  # [N, H]
+    head: Head
+    factor: Tensor  # [N]
+
+    @classmethod
+    def of(cls, hidden: Tensor, head: Head, inverse: Tensor) -> "Side":
+        """Without a softcap, the head's scale moves into the rows' `inverse` temperatures."""
+        if head.softcap is not None or head.scale == 1:
+            return Side(hidden, head, inverse)
+        return Side(hidden, Head(head.weight, head.bias), inverse * head.scale)
+
+    def rows(self, span: slice) -> "Side":
+        return Side(self.hidden[span], self.head, self.factor[span])
+
+    def columns(self, span: slice) -> "Side":
+        return Side(self.hidden, self.head.columns(span), self.factor)
 
 
 @dataclass(frozen=True)
@@ -44,18 +63,28 @@ class VocabShard:
     all_gather: Callable[[Tensor], Tensor]  # [...] -> [ranks, ...]
 
 
-def own_ids(stored_size: int, vocab_size: int, shard: VocabShard | None) -> tuple[int, int]:
-    """The first id of this rank's weight, and how many of its rows are not padding."""
-    first = 0 if shard is None else shard.rank * stored_size
-    return first, max(0, min(stored_size, vocab_size - first))
-
-
 class Wanted(NamedTuple):
     """The optional parts of a result."""
 
     top_k: int = 0
     entropy: bool = False
     ranks: bool = False
+
+
+class Call(NamedTuple):
+    """The checked arguments of a function of a head. Only the first side gets gradients."""
+
+    sides: list[Side]  # one, or a student and its teacher
+    vocab_size: int
+    shard: VocabShard | None
+    ids: Tensor | None = None  # [N, 1 + m]: the target, then the candidates
+    wanted: Wanted = Wanted()
+
+    def own_ids(self) -> tuple[int, int]:
+        """Return the first id of this rank's weight, and how many of its rows are not padding."""
+        stored_size = len(self.sides[0].head.weight)
+        first = 0 if self.shard is None else self.shard.rank * stored_size
+        return first, max(0, min(stored_size, self.vocab_size - first))
 
 
 class Logprobs(NamedTuple):
@@ -73,12 +102,8 @@ class Logprobs(NamedTuple):
     def empty(
         cls, rows: int, wanted: Wanted, candidates: int | None, device: torch.device
     ) -> "Logprobs":
-        def values(*shape: int) -> Tensor:
-            return torch.empty(rows, *shape, dtype=torch.float32, device=device)
-
-        def ids(*shape: int) -> Tensor:
-            return torch.empty(rows, *shape, dtype=torch.int64, device=device)
-
+        values = partial(torch.empty, rows, dtype=torch.float32, device=device)
+        ids = partial(torch.empty, rows, dtype=torch.int64, device=device)
         return cls(
             logprobs=values(),
             argmax=ids(),
@@ -90,7 +115,7 @@ class Logprobs(NamedTuple):
         )
 
     def rows(self, span: slice) -> "Logprobs":
-        """A view of some rows."""
+        """Return a view of some rows."""
         return Logprobs._make(None if part is None else part[span] for part in self)
 
 
@@ -114,10 +139,10 @@ class LogitRows(Protocol):
 
     @property
     def factor(self) -> Tensor:
-        """[N] positive multipliers still to be applied to the logits."""
+        """The positive multipliers [N] that the logits have yet to get."""
 
     def at(self, ids: Tensor) -> Tensor:
-        """Logits of `ids` [N, m]; minus infinity for an id that is not here."""
+        """Return the logits of `ids` [N, m]: minus infinity for an id outside these rows."""
 
     def summarize(self, target_logits: Tensor, wanted: Wanted) -> Summary:
         """Reduce each row, given the logit [N, 1] of its target."""

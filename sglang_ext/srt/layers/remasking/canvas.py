@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.device import has_kernels, to_device
+from sglang_ext.srt.layers.device import has_kernels, power_of_two, to_device
 from sglang_ext.srt.layers.remasking import progress as column
-from sglang_ext.srt.layers.remasking import progress_reference as reference
+from sglang_ext.srt.layers.remasking import reference
 from sglang_ext.srt.layers.remasking.progress import Rows
 from sglang_ext.srt.layers.remasking.settings import IDLE, WORDS, Settings, upload
 from sglang_ext.srt.layers.remasking.unmasker import Unmasker
@@ -18,9 +18,9 @@ from sglang_ext.srt.layers.remasking.unmasker import Unmasker
 
 class Arrival(NamedTuple):
     slot: int
-    tokens: Sequence[int]  # those that are known
+    tokens: Sequence[int]  # the known tokens
     cached: int  # how many of them have their keys and values: whole blocks
-    length: int  # at which it stops, if it has had one block by then
+    length: int  # it stops at this length, but not before one block
     taken: int  # earlier steps
     settings: Settings
 
@@ -33,15 +33,14 @@ class Canvas:
         self.tokens = torch.zeros_like(table)
         self.progress = table.new_zeros(len(table), column.HEAD + block * column.PLACE_WORDS)
         self.settings = upload([IDLE] * len(table), table.device)
-        long = partial(table.new_zeros, most_rows, dtype=torch.int64)
-        self._buffers = Rows(
-            long(), long(), long(), long(block), long(block), long(block), long(block).bool(),
-            self.settings.new_zeros(most_rows, WORDS),
-        )  # fmt: skip
+        zeros = partial(table.new_zeros, most_rows, dtype=torch.int64)
+        per_row, per_token = (zeros(), zeros(), zeros()), (zeros(block), zeros(block), zeros(block))
+        settings = self.settings.new_zeros(most_rows, WORDS)
+        self._buffers = Rows(*per_row, *per_token, zeros(block).bool(), settings)
         self._rows: dict[int, Rows] = {}
 
     def join(self, arrivals: Sequence[Arrival]) -> np.ndarray:
-        """Returns the heads of their progress."""
+        """Add requests, and return the first `HEAD` columns of their progress."""
         block, device = self.block, self.table.device
         slots, known, cached, length, taken = np.array(
             [(new.slot, len(new.tokens), new.cached, new.length, new.taken) for new in arrivals]
@@ -60,7 +59,7 @@ class Canvas:
         return heads
 
     def spans(self, slots: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Tensor:
-        """Indices into the flattened table: a run of positions of each slot."""
+        """Return indices into the flattened table, for a run of positions in each slot."""
         sizes = stops - starts
         firsts = slots * self.table.shape[1] + stops - sizes.cumsum()
         return to_device(firsts.repeat(sizes) + np.arange(sizes.sum()), self.table.device)
@@ -69,13 +68,13 @@ class Canvas:
         self.progress.index_fill_(0, to_device(np.array(slots), self.table.device), 0)
 
     def rows(self, count: int) -> Rows:
-        """The inputs of any pass with so many rows. `lay_out` fills them in."""
+        """Return the input buffers of a pass with `count` rows. `lay_out` fills them in."""
         if count not in self._rows:
             self._rows[count] = Rows._make(buffer[:count] for buffer in self._buffers)
         return self._rows[count]
 
     def lay_out(self, count: int) -> Rows:
-        """The rows of the next pass."""
+        """Return the rows of the next pass."""
         tables, block = (self.progress, self.tokens, self.settings, self.table), self.block
         rows = self.rows(count)
         if not has_kernels(self.table.device):
@@ -85,10 +84,8 @@ class Canvas:
             return rows
         from sglang_ext.srt.layers.remasking.progress_kernels import lay_out_rows
 
-        lay_out_rows[(count,)](
-            *tables, *rows, *self.table.shape, self.mask_id, block, _padded(block),
-            _padded(len(self.table)),
-        )  # fmt: skip
+        sizes = block, power_of_two(block), power_of_two(len(self.table))
+        lay_out_rows[(count,)](*tables, *rows, *self.table.shape, self.mask_id, *sizes)
         return rows
 
     def step(self, rows: Rows, logits: Tensor) -> None:
@@ -102,10 +99,9 @@ class Canvas:
             return
         from sglang_ext.srt.layers.remasking.progress_kernels import advance_rows
 
-        advance_rows[(len(records),)](
-            self.progress, self.tokens, rows.slots, rows.lengths, rows.masked, records,
-            self.table.shape[1], self.block, _padded(self.block),
-        )  # fmt: skip
+        tensors = self.progress, self.tokens, rows.slots, rows.lengths, rows.masked, records
+        sizes = self.table.shape[1], self.block, power_of_two(self.block)
+        advance_rows[(len(records),)](*tensors, *sizes)
 
     def warm_up(self, vocab_size: int) -> None:
         """Compile the kernels, on a row of padding. Rows of logits may be aligned or not."""
@@ -113,7 +109,3 @@ class Canvas:
             logits = self.settings.new_zeros(self.block, vocab_size // 16 * 16 + 16)
             for start in 0, 1:
                 self.step(self.lay_out(1), logits[:, start : start + vocab_size])
-
-
-def _padded(size: int) -> int:
-    return 1 << (size - 1).bit_length()

@@ -24,7 +24,7 @@ def _measures(row: Row, values: tl.tensor, BY_COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _within(row: Row, window: Window, cutoff: tl.tensor, BY_COUNT: tl.constexpr) -> tl.tensor:
-    """The measure of the window's own tokens, from `cutoff` up to the pivot."""
+    """Return the measure of the window's own tokens, from `cutoff` up to the pivot."""
     return tl.sum(
         tl.where(window.first >= cutoff, _measures(row, window.first, BY_COUNT), 0.0)
         + tl.where(window.second >= cutoff, _measures(row, window.second, BY_COUNT), 0.0)
@@ -34,7 +34,7 @@ def _within(row: Row, window: Window, cutoff: tl.tensor, BY_COUNT: tl.constexpr)
 
 @triton.jit
 def _span(row: Row, window: Window, BY_COUNT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The window's floor, the measure from its pivot up, and the measure above its floor."""
+    """Return the window's floor, the measure from its pivot up, and the measure above its floor."""
     floor = tl.max(window.fourth)
     above = tl.sum(window.counts if BY_COUNT else window.masses)
     return floor, above, above + _within(row, window, float_at(place_of(floor) + 1), BY_COUNT)
@@ -50,7 +50,7 @@ def _aim(
     BY_COUNT: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
-    """A pivot above `low` and at most `high`, or `high` itself if the two have met.
+    """Return a pivot above `low` and at most `high`, or `high` itself if the two have met.
 
     The tokens from `low` to `high` measure `total`, and the cutoff keeps `need` of that.
     """
@@ -83,7 +83,7 @@ def find_cutoff(
     BY_COUNT: tl.constexpr,
     VOCAB: tl.constexpr,
 ) -> tuple[tl.tensor, Window]:
-    """The cutoff for `goal` and a window that holds it. The tokens from `low` up measure `total`.
+    """Return the cutoff for `goal`, and a window around it. Tokens from `low` up measure `total`.
 
     Throughout, the cutoff lies from `low` to `high`, and the tokens above `high` measure `short`.
     Each pass moves one of the two, so the search ends even where sums round inconsistently.

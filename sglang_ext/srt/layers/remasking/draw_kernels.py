@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sglang_ext.srt.layers.remasking import noise, settings
 from sglang_ext.srt.layers.remasking.cutoff_kernels import find_cutoff
-from sglang_ext.srt.layers.remasking.sweep_kernels import LANES, Row, kept, read, survey
+from sglang_ext.srt.layers.remasking.sweep_kernels import LANES, Row, first_pass, kept, read
 from sglang_ext.srt.layers.softmax_kernels import MASKED, decay
 
 _STRIDE, _FIRST, _SECOND = map(tl.constexpr, (noise.STRIDE, noise.FIRST, noise.SECOND))
@@ -24,7 +24,7 @@ def _hashed(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _race(weights: tl.tensor, key: tl.tensor, entrants: tl.tensor) -> tl.tensor:
-    """The index of the winner, as in `noise.race`."""
+    """Return the index of the winner, as in `noise.race`."""
     uniform = ((_hashed(key, entrants).to(tl.int32) & (2**23 - 1)).to(tl.float32) + 0.5) * 2**-23
     return tl.argmax(weights / -tl.log(uniform), 0)
 
@@ -55,7 +55,7 @@ def _store(
     moments: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
-    """`total` is the mass of the whole row. `masses` and `moments` are what the filters kept."""
+    """Write one draw. `total` is the whole row's mass, and `masses` what the filters kept."""
     gap = read(row.logits, token, row.mask_id, VOCAB) - row.peak
     mass, live = tl.sum(masses), row.peak > MASKED
     entropy = tl.log(mass) - row.factor * (tl.sum(moments) / mass)
@@ -104,9 +104,9 @@ def draw_rows(
         key = _hashed(key, tl.load(steps + index // block))
         cutoff, cuts_k = tl.full([], MASKED, tl.float32), (top_k > 1) & (top_k < VOCAB)
 
-        # Each branch has its own survey, compiled without the parts that the branch ignores.
+        # Each branch has its own first pass, compiled without the parts that the branch ignores.
         if cuts_k | (top_p < 1):
-            row, window, masses, moments, token = survey(start, mask_id, factor, VOCAB)
+            row, window, masses, moments, token = first_pass(start, mask_id, factor, VOCAB)
             total = tl.sum(masses)
             mass = total
             if cuts_k:
@@ -120,7 +120,7 @@ def draw_rows(
             token = _sample(row, masses, cutoff, key, VOCAB, DEPTH)
             _store(out, row, token, total, masses, moments, VOCAB)
         else:
-            row, window, masses, moments, token = survey(start, mask_id, factor, VOCAB)
+            row, window, masses, moments, token = first_pass(start, mask_id, factor, VOCAB)
             if top_k != 1:
                 token = _sample(row, masses, cutoff, key, VOCAB, DEPTH)
             _store(out, row, token, tl.sum(masses), masses, moments, VOCAB)

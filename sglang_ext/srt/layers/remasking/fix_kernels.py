@@ -17,7 +17,7 @@ _SEQUENTIAL, _DYNAMIC, _ENTROPY_BOUNDED = map(
 def _costs(
     draws: tl.tensor, masked: tl.tensor, place: tl.tensor, block: tl.tensor, strategy: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Whether each place is masked, and its cost: the cheapest are fixed first."""
+    """Return whether each place is masked, and its cost: the cheapest are fixed first."""
     is_masked = tl.load(masked + place, place < block, 0) != 0
     confidence = tl.load(draws + place * 4 + 2, is_masked, 0.0)
     entropy = tl.load(draws + place * 4 + 3, is_masked, 0.0)

@@ -1,8 +1,9 @@
-"""The denoising step on a GPU, in two launches. The functions are those of `reference`."""
+"""The denoising step on a GPU, in two launches. Each function has a twin in `reference.py`."""
 
 import torch
 from torch import Tensor
 
+from sglang_ext.srt.layers.device import ceil_div, power_of_two
 from sglang_ext.srt.layers.remasking.draw_kernels import draw_rows
 from sglang_ext.srt.layers.remasking.fix_kernels import fix_blocks
 from sglang_ext.srt.layers.remasking.noise import LANES
@@ -16,17 +17,13 @@ def draw(
     aligned = (logits.data_ptr() | stride * logits.element_size()) % 16 == 0
     draw_rows[(rows,)](
         logits, masked, steps, positions, table, draws, mask_id if 0 <= mask_id < vocab else -1,
-        masked.shape[1], stride, vocab, _padded(-(-vocab // LANES)), aligned,
+        masked.shape[1], stride, vocab, power_of_two(ceil_div(vocab, LANES), 16), aligned,
     )  # fmt: skip
     return draws
 
 
 def fix(draws: Tensor, tokens: Tensor, masked: Tensor, steps: Tensor, table: Tensor) -> Tensor:
     records = tokens.new_empty(*tokens.shape, 2, dtype=torch.int32)
-    requests, block = tokens.shape
-    fix_blocks[(requests,)](draws, tokens, masked, steps, table, records, block, _padded(block))
+    block, places = tokens.shape[1], power_of_two(tokens.shape[1], 16)
+    fix_blocks[(len(tokens),)](draws, tokens, masked, steps, table, records, block, places)
     return records
-
-
-def _padded(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())

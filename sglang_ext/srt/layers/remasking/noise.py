@@ -17,7 +17,7 @@ SECOND = 0x94D049BB133111EB - 2**64
 
 
 def hashed(key: Tensor, counter: Tensor) -> Tensor:
-    """A new int64 key for each counter. The masks make the shifts unsigned."""
+    """Return a new int64 key for each counter. The masks make the shifts unsigned."""
     bits = key + (counter + 1) * STRIDE
     bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * FIRST
     bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * SECOND
@@ -25,7 +25,7 @@ def hashed(key: Tensor, counter: Tensor) -> Tensor:
 
 
 def race(weights: Tensor, keys: Tensor, first: int) -> Tensor:
-    """The winner [N] of each row of `weights` [N, n], whose entrants are numbered from `first`."""
+    """Return the winner [N] of each row of `weights` [N, n]. Entrants count from `first`."""
     entrants = first + torch.arange(weights.shape[1], device=weights.device)
     uniform = ((hashed(keys[:, None], entrants) & (2**23 - 1)).float() + 0.5) * 2**-23
     return (weights / -uniform.log()).argmax(1)

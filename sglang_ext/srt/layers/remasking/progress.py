@@ -13,8 +13,8 @@ from torch import Tensor
 
 # The int32 columns of a request. The first three count blocks.
 STORED = 0
-BLOCK = 1  # the one that it denoises
-END = 2  # at which it stops; 0 for a slot with no request
+BLOCK = 1  # the block that it denoises
+END = 2  # the block at which it stops; 0 for a slot with no request
 STEP = 3  # within the block, from 0
 MASKS = 4  # left in the block
 TAKEN = 5  # steps over all blocks
@@ -47,7 +47,7 @@ def wanted_rows(progress: Table) -> Table:
 
 
 def shared_rows(wanted: Table, rows: int) -> Table:
-    """Every request gets one row. The rest go to those that want more, in the order of slots."""
+    """Return each request's share of `rows`: one each, and the rest in the order of slots."""
     first = wanted.clip(max=1)
     more = wanted - first
     return first + (rows - first.sum() - more.cumsum(0) + more).clip(min=0).clip(max=more)

@@ -77,7 +77,7 @@ def advance_rows(
     BLOCK: tl.constexpr,
     PLACES: tl.constexpr,
 ) -> None:
-    """Take in one row. A request may have stored many, and has denoised one at the most."""
+    """Update a request's progress from one row. It may store many rows, and denoises only one."""
     row, place = tl.program_id(0), tl.arange(0, PLACES)
     slot, length = tl.load(slots + row), tl.load(lengths + row).to(tl.int32)
     state = progress + slot * (_HEAD + BLOCK * _PLACE_WORDS)

@@ -37,7 +37,7 @@ IDLE = Settings("sequential", 1, 1.0, 0.0, 1.0, 1, 1.0, 0)  # where no tokens ar
 
 
 def upload(settings: Sequence[Settings], device: torch.device) -> Tensor:
-    """The table [B, WORDS], sent in one copy that the host does not wait for."""
+    """Return the table [B, WORDS], sent in one copy that the host does not wait for."""
     rows = bytearray().join(map(_row, settings))
     return to_device(np.frombuffer(rows, np.float32).reshape(-1, WORDS), device)
 

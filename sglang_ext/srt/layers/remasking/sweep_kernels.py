@@ -17,7 +17,7 @@ _STAGES = tl.constexpr(5)
 
 
 class Row(NamedTuple):
-    """A token's weight is `exp((logit - peak) * factor)`."""
+    """One row of logits, in which a token's weight is `exp((logit - peak) * factor)`."""
 
     logits: tl.tensor
     mask_id: tl.tensor
@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 class Window(NamedTuple):
-    """What a pass knows, per lane: sums from the pivot up, and the largest values below it.
+    """The result of a pass, per lane: sums from the pivot up, and the largest values below it.
 
     No value above the largest `fourth` is missing, so any cutoff between there and the pivot can
     be tried without another pass. That is some 700 tokens.
@@ -44,14 +44,14 @@ class Window(NamedTuple):
 
 @triton.jit
 def read(logits: tl.tensor, ids: tl.tensor, mask_id: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    """Finite float32 logits. The mask token and ids beyond the vocabulary are MASKED."""
+    """Return finite float32 logits. The mask token and ids beyond the vocabulary are MASKED."""
     values = tl.load(logits + ids, ids < VOCAB, -float("inf")).to(tl.float32)
     return ordered(tl.where(ids == mask_id, MASKED, values))
 
 
 @triton.jit
 def _read_whole(logits: tl.tensor, start: tl.tensor, mask_id: tl.tensor) -> tl.tensor:
-    """`read`, for a tile that needs no bounds check."""
+    """Return what `read` does, for a tile that needs no bounds check."""
     lanes = tl.arange(0, LANES)
     values = ordered(tl.load(logits + start + lanes).to(tl.float32))
     if (mask_id - start).to(tl.uint32) < LANES:
@@ -69,7 +69,7 @@ def _empty(pivot: tl.tensor) -> Window:
 def _insert(
     window: Window, values: tl.tensor, counts: tl.tensor, masses: tl.tensor, moments: tl.tensor
 ) -> Window:
-    """The window with new sums, and with `values` sorted into its largest."""
+    """Return the window with new sums, and with `values` sorted into its largest."""
     first, values = tl.maximum(window.first, values), tl.minimum(window.first, values)
     second, values = tl.maximum(window.second, values), tl.minimum(window.second, values)
     third, values = tl.maximum(window.third, values), tl.minimum(window.third, values)
@@ -78,10 +78,10 @@ def _insert(
 
 
 @triton.jit
-def _survey_tile(
+def _first_pass_tile(
     window: Window, starts: tl.tensor, values: tl.tensor, start: tl.tensor, factor: tl.tensor
 ) -> tuple[Window, tl.tensor]:
-    """An online softmax under each lane's own peak. Of its two exponentials one is always 1."""
+    """Add a tile to each lane's online softmax. One of its two exponentials is always 1."""
     rises = values > window.first
     gap = -tl.abs(values - window.first)
     weight = decay(gap, factor)
@@ -92,17 +92,17 @@ def _survey_tile(
 
 
 @triton.jit
-def survey(
+def first_pass(
     logits: tl.tensor, mask_id: tl.tensor, factor: tl.tensor, VOCAB: tl.constexpr
 ) -> tuple[Row, Window, tl.tensor, tl.tensor, tl.tensor]:
-    """The first pass: the row, its topmost window, each lane's mass and moment, and the argmax."""
+    """Return the row, its topmost window, each lane's mass and moment, and the argmax."""
     lanes, tail = tl.arange(0, LANES), VOCAB // LANES * LANES
     window, starts = _empty(tl.full([], float("inf"), tl.float32)), tl.zeros([LANES], tl.int32)
     for start in tl.range(0, tail, LANES, num_stages=_STAGES):
         values = _read_whole(logits, start, mask_id)
-        window, starts = _survey_tile(window, starts, values, start, factor)
+        window, starts = _first_pass_tile(window, starts, values, start, factor)
     values = read(logits, lanes + tail, mask_id, VOCAB)
-    window, starts = _survey_tile(window, starts, values, tail, factor)
+    window, starts = _first_pass_tile(window, starts, values, tail, factor)
 
     peak = tl.max(window.first)
     masses, moments = rebase(window.masses, window.moments, window.first - peak, factor)
@@ -129,7 +129,7 @@ def _sweep_tile(row: Row, window: Window, values: tl.tensor) -> Window:
 
 @triton.jit
 def sweep(row: Row, pivot: tl.tensor, VOCAB: tl.constexpr) -> Window:
-    """A further pass, for the window below `pivot`."""
+    """Return the window below `pivot`, from one more pass over the row."""
     window, tail = _empty(pivot), VOCAB // LANES * LANES
     for start in tl.range(0, tail, LANES, num_stages=_STAGES):
         window = _sweep_tile(row, window, _read_whole(row.logits, start, row.mask_id))
@@ -139,7 +139,7 @@ def sweep(row: Row, pivot: tl.tensor, VOCAB: tl.constexpr) -> Window:
 
 @triton.jit
 def kept(row: Row, window: Window, cutoff: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each lane's mass and moment from `cutoff` up, which must lie within the window."""
+    """Return each lane's mass and moment from `cutoff` up, which must lie within the window."""
     masses, moments = window.masses, window.moments
     largest = window.first, window.second, window.third
     for place in tl.static_range(3):

@@ -32,11 +32,10 @@ class Unmasker:
         `tokens` in place, and returns int32 [B, L, 2]: the token that this call fixed, or -1, and
         the bits of its float32 logprob.
         """
-        if (
-            tokens.shape != masked.shape
-            or tokens.dtype != torch.int64
-            or not tokens.is_contiguous()
-        ):
+        if (tokens.shape, tokens.dtype) != (
+            masked.shape,
+            torch.int64,
+        ) or not tokens.is_contiguous():
             raise ValueError("tokens must be contiguous int64, of the shape of masked")
         if not self._requests:
             return tokens.new_empty(*tokens.shape, 2, dtype=torch.int32)
@@ -45,16 +44,14 @@ class Unmasker:
         return self._backend.fix(draws, tokens, masked, steps, self._table)
 
     def draw(self, logits: Tensor, masked: Tensor, steps: Tensor, positions: Tensor) -> Tensor:
-        """Float32 [B, L, 4]: token, logprob, confidence and entropy. Undefined unless `masked`."""
+        """Return float32 [B, L, 4]: token, logprob, confidence and entropy, where `masked`."""
         shape = self._requests, masked.shape[1]
         if not (masked.shape == positions.shape == shape and steps.shape == shape[:1]):
             raise ValueError(f"masked and positions must be {shape}, and steps {shape[:1]}")
         if logits.shape[0] != masked.numel() or logits.stride(1) != 1:
             raise ValueError(f"logits must be {masked.numel()} rows with a column stride of 1")
-        return self._backend.draw(
-            logits, masked.bool().contiguous(), steps.long().contiguous(),
-            positions.long().contiguous(), self._table, self._mask_id,
-        )  # fmt: skip
+        inputs = (part.contiguous() for part in (masked.bool(), steps.long(), positions.long()))
+        return self._backend.draw(logits, *inputs, self._table, self._mask_id)
 
 
 def _backend(device: torch.device) -> ModuleType:

@@ -13,7 +13,7 @@ _FILL = tl.constexpr(4096)
 
 @triton.jit
 def _places_in(pattern: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """For each `token` [N], a bit per place of `pattern` that holds it."""
+    """Return for each `token` [N] a bit mask of the places in `pattern` that hold it."""
     lane = tl.arange(0, 64).to(tl.int64)
     same = token[:, None] == tl.load(pattern + lane, lane < _BITS, -1)[None, :]
     return tl.sum(same.to(tl.int64) << lane[None, :], 1)
@@ -29,15 +29,14 @@ def _read_token(
     in_markers: tl.tensor,
     in_close: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """`Rules.replay` for one token per node, given by its `_places_in`."""
+    """Return each node's state after one token, given by its `_places_in`. See `Rules.replay`."""
     budget, heads = tl.load(slot + _RULES), tl.load(slot + _RULES + 1)
     opens, ends = tl.load(slot + _RULES + 2), tl.load(slot + _RULES + 3)
     is_open, forcing = spent != _CLOSED, spent >= budget
     marks = tl.where(forcing, 0, ((marks << 1) | heads) & in_markers)
     begun = tl.where(is_open & (spent < budget), ((begun << 1) | 1) & in_close, 0)
-    length = tl.sum(
-        ((begun[:, None] >> tl.arange(0, 64).to(tl.int64)[None, :]) > 0).to(tl.int64), 1
-    )
+    shifted = begun[:, None] >> tl.arange(0, 64).to(tl.int64)[None, :]
+    length = tl.sum((shifted > 0).to(tl.int64), 1)
     at = tl.where(forcing, at + 1, length)
     closes = is_open & (((marks & ends) != 0) | (at == tl.load(slot + _RULES + 4)))
     begins = (spent == _CLOSED) & ((marks & opens) != 0)
@@ -50,7 +49,7 @@ def _read_token(
 def _inherit(
     child: tl.tensor, sibling: tl.tensor, after: tl.tensor, before: tl.tensor
 ) -> tl.tensor:
-    """A node starts where its parent ends, or where its elder sibling starts."""
+    """Return each node's start: where its parent ends, or where its elder sibling starts."""
     return tl.sum(tl.where(child, after[None, :], tl.where(sibling, before[None, :], 0)), 1)
 
 

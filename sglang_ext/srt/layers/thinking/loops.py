@@ -1,4 +1,4 @@
-"""Thoughts that have begun to loop. They are found on the host, a few tokens late."""
+"""Detection of a thinking block that repeats itself. It runs on the host, a few tokens late."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _SLICE = 1024
 
 
 class Repeats:
-    """Whether a growing text ends with `count` or more copies of one run."""
+    """Finds where a growing text ends with `count` or more copies of one run."""
 
     def __init__(self, count: int) -> None:
         lengths = np.arange(1, MAX_RUN_TOKENS + 1)
@@ -24,13 +24,12 @@ class Repeats:
         self.recent = np.full(MAX_RUN_TOKENS, -1)
 
     def read(self, tokens: Sequence[int]) -> np.ndarray:
-        """For each token, whether a loop ends at it."""
+        """Return for each token whether a loop ends at it."""
         found = np.zeros(len(tokens), bool)
         for start in range(0, len(tokens), _SLICE):
             ids = np.concatenate([self.recent, tokens[start : start + _SLICE]])
-            same = (
-                sliding_window_view(ids[-2::-1], MAX_RUN_TOKENS)[::-1] == ids[MAX_RUN_TOKENS:, None]
-            )
+            earlier = sliding_window_view(ids[-2::-1], MAX_RUN_TOKENS)[::-1]
+            same = earlier == ids[MAX_RUN_TOKENS:, None]
             place = np.arange(1, len(same) + 1)[:, None]
             matched = place - np.maximum.accumulate(np.where(same, -self.matched, place))
             found[start : start + _SLICE] = (matched >= self.needed).any(1)
@@ -52,7 +51,7 @@ class LoopWatch:
         self._repeats: Repeats | None = None  # None once that block has been reported
 
     def loops(self, output: Sequence[int]) -> bool:
-        """True once for each block that loops."""
+        """Return whether the open block loops. Each block is reported only once."""
         first, stop = self._read, len(output) - 1
         if stop - first < _INTERVAL:
             return False
@@ -63,20 +62,19 @@ class LoopWatch:
         if (block := stop - self._state.spent) != self._block:
             self._block, self._repeats, first = block, Repeats(self.count), max(block, 0)
             if block < 0:
-                found = self._repeats.read(self.prompt[max(block, -MAX_RUN_TOKENS * self.count) :])[
-                    -1
-                ]
+                opening = self.prompt[max(block, -MAX_RUN_TOKENS * self.count) :]
+                found = self._repeats.read(opening)[-1]
         if self._repeats is None or not (found or self._repeats.read(output[first:stop]).any()):
             return False
         self._repeats = None
         return True
 
     def cut_at(self, position: int) -> None:
-        """`BudgetTable.cut` ran in the step whose first token has this place in the output."""
+        """Note that `BudgetTable.cut` ran in the step that begins at this output position."""
         self._cuts.append(position - 1)
 
     def replay(self, output: Sequence[int], stop: int) -> tuple[State, int]:
-        """The state after `stop` tokens, and how many forced closes began among them."""
+        """Return the state after `stop` tokens, and how many forced closes began among them."""
         state, start, closes = self._state, self._read, self._closes
         for cut in self._cuts:
             if start <= cut < stop:

@@ -56,7 +56,7 @@ def commit_states(
 
 
 def _read_token(words: Tensor, state: Tensor, token: Tensor) -> Tensor:
-    """`Rules.replay` for one `token` [J, n] after each `state` [J, n, 4]."""
+    """Return each `state` [J, n, 4] after one `token` [J, n]. See `Rules.replay`."""
     marks, begun, spent, at = state.unbind(2)
     budget, heads, opens, ends, close_length = words[..., RULES_AT : RULES_AT + 5].unbind(2)
     lane = torch.arange(MAX_MARKER_TOKENS, device=token.device)

@@ -30,7 +30,7 @@ class State(NamedTuple):
 
 
 class _Automaton(NamedTuple):
-    """What follows from the markers and the close alone. Most requests share one."""
+    """The tables that depend only on the markers and the close. Most requests share them."""
 
     heads: int  # a bit for each marker's first token
     opens: int  # for the start's last
@@ -53,7 +53,7 @@ class Rules:
         object.__setattr__(self, "_automaton", automaton)
 
     def after_prompt(self, prompt: Sequence[int]) -> State | None:
-        """The state that the prompt's last start marker leads to, or None if it has none."""
+        """Return the state at the prompt's end, or None if the prompt has no start marker."""
         ids = array("q", prompt)
         text, marker = ids.tobytes(), array("q", self.start).tobytes()
         found = text.rfind(marker)
@@ -65,23 +65,22 @@ class Rules:
         return self._read(State(spent=0), rest, forces=False)[0]
 
     def replay(self, state: State, tokens: Iterable[int]) -> tuple[State, int]:
-        """The state after some output `tokens`, and how many forced closes began among them."""
+        """Return the state after output `tokens`, and how many forced closes began in them."""
         return self._read(state, tokens, forces=True)
 
     def cut(self, state: State) -> State:
-        """An open block's budget ends with the next token."""
-        return (
-            state._replace(spent=self.budget - 1) if CLOSED < state.spent < self.budget else state
-        )
+        """Return a state in which an open block's budget ends with the next token."""
+        is_open = CLOSED < state.spent < self.budget
+        return state._replace(spent=self.budget - 1) if is_open else state
 
     def words(self, state: State) -> np.ndarray:
-        """A slot of `BudgetTable`."""
+        """Return the row of `BudgetTable` that holds these rules and `state`."""
         words = self._automaton.words.copy()
         words[: RULES_AT + 1] = *state, self.budget
         return words
 
     def _read(self, state: State, tokens: Iterable[int], forces: bool) -> tuple[State, int]:
-        """This runs on the server's event loop, so a token in no marker costs it the least."""
+        """See `replay`. It runs on the server's event loop, so a token in no marker is cheap."""
         (marks, begun, spent, at), budget, forced = state, self.budget, 0
         in_markers, in_close = self._automaton.in_markers, self._automaton.in_close
         for token in tokens:
@@ -97,7 +96,7 @@ class Rules:
         return State(marks, begun, spent, at), forced
 
     def _match(self, marks: int, begun: int, spent: int, token: int) -> State:
-        """One token that was not forced."""
+        """Return the state after one token that was not forced."""
         heads, opens, ends, in_markers, in_close, _ = self._automaton
         marks = (marks << 1 | heads) & in_markers.get(token, 0)
         if spent == CLOSED:
@@ -111,7 +110,7 @@ class Rules:
 
 @lru_cache(maxsize=64)
 def _build(close: tuple[int, ...], *markers: tuple[int, ...]) -> _Automaton:
-    """The start marker comes first."""
+    """Return the tables for `close` and `markers`, of which the first is the start marker."""
     tokens = list(chain(*markers))
     if len(tokens) > MAX_MARKER_TOKENS:
         raise ValueError(
@@ -132,7 +131,7 @@ def _build(close: tuple[int, ...], *markers: tuple[int, ...]) -> _Automaton:
 
 
 def _places(tokens: Sequence[int]) -> dict[int, int]:
-    """For each token, a bit per place that holds it."""
+    """Return for each token a bit mask of the places that hold it."""
     places: dict[int, int] = defaultdict(int)
     for place, token in enumerate(tokens):
         places[token] |= 1 << place

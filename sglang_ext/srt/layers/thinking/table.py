@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.device import has_kernels
+from sglang_ext.srt.layers.device import has_kernels, power_of_two
 from sglang_ext.srt.layers.thinking import reference
 from sglang_ext.srt.layers.thinking.rules import CLOSED, RULES_AT, WORDS, State
 
@@ -22,14 +22,17 @@ class DraftTree(NamedTuple):
 
     @classmethod
     def chains(cls, requests: int, nodes: int, device: torch.device) -> "DraftTree":
-        """Blocks of drafts, in which each node follows the one before it."""
+        """Return trees in which each node follows the one before it."""
         child = torch.arange(1, nodes + 1, device=device).repeat(requests, 1)
         return cls(child.masked_fill_(child == nodes, -1), torch.full_like(child, -1))
 
 
 class BudgetTable:
-    """`jobs`, throughout, is int64 [J, 3]: a request's row in the batch, its slot, and the index
-    of its first token among `tokens`, or -1 if the slot has read that token already."""
+    """The rules and the state of each request slot.
+
+    `jobs`, throughout, is int64 [J, 3]: a request's row in the batch, its slot, and the index
+    of its first token among `tokens`, or -1 if the slot has read that token already.
+    """
 
     def __init__(self, slots: int, device: torch.device | str) -> None:
         self.words = torch.zeros(slots, WORDS, dtype=torch.int64, device=device)
@@ -51,10 +54,9 @@ class BudgetTable:
         from sglang_ext.srt.layers.thinking.kernels import force_closes
 
         links = (None, None) if tree is None else [part.long().contiguous() for part in tree]
-        force_closes[(count,)](
-            logits, tokens.long().contiguous(), jobs, *links, self.words, self._reached, nodes,
-            logits.stride(0), logits.shape[1], 1 << (nodes - 1).bit_length(),
-        )  # fmt: skip
+        tensors = logits, tokens.long().contiguous(), jobs, *links, self.words, self._reached
+        sizes = nodes, logits.stride(0), logits.shape[1], power_of_two(nodes)
+        force_closes[(count,)](*tensors, *sizes)
 
     def commit(self, jobs: Tensor, accept_index: Tensor, lengths: Tensor) -> None:
         """Move each slot to its last accepted node, `accept_index[row, lengths[row] - 1]`."""
@@ -64,18 +66,15 @@ class BudgetTable:
         from sglang_ext.srt.layers.thinking.kernels import commit_states
 
         count, nodes, _ = self._reached.shape
-        commit_states[(count,)](
-            jobs, accept_index.int().contiguous(), lengths.int().contiguous(), self.words,
-            self._reached, nodes, accept_index.shape[1],
-        )  # fmt: skip
+        kept = accept_index.int().contiguous(), lengths.int().contiguous()
+        commit_states[(count,)](jobs, *kept, self.words, self._reached, nodes, kept[0].shape[1])
 
     def cut(self, slots: Tensor) -> None:
-        """`Rules.cut` in these slots."""
+        """Apply `Rules.cut` to these slots."""
         column = State._fields.index("spent")
         spent, budget = self.words[slots, column], self.words[slots, RULES_AT]
-        self.words[slots, column] = torch.where(
-            (spent > CLOSED) & (spent < budget), budget - 1, spent
-        )
+        is_open = (spent > CLOSED) & (spent < budget)
+        self.words[slots, column] = torch.where(is_open, budget - 1, spent)
 
     def warm_up(self, vocab_size: int, nodes: int | None) -> None:
         """Compile the kernels, for plain steps and for trees of `nodes`. It overwrites slot 0."""

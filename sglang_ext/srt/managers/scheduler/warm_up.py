@@ -10,7 +10,7 @@ import torch
 from sglang_ext.srt.compat.api import get_exec, get_spec, get_world_group
 from sglang_ext.srt.layers import device as kernels
 from sglang_ext.srt.layers import guidance
-from sglang_ext.srt.layers.logprobs import records
+from sglang_ext.srt.layers.logprobs.scan import records
 from sglang_ext.srt.managers.scheduler.logprobs import lm_head
 from sglang_ext.srt.managers.scheduler.runtime import Runtime
 

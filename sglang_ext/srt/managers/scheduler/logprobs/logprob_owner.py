@@ -5,7 +5,7 @@ From here on, `req.return_logprob` says only whether SGLang computes the output'
 """
 
 from sglang_ext.srt.compat.api import Req, picks_own_candidates
-from sglang_ext.srt.layers.logprobs import record_layout
+from sglang_ext.srt.layers.logprobs.scan import record_layout
 from sglang_ext.srt.managers.io_struct import LogprobRequest
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
 from sglang_ext.srt.managers.scheduler.req_state import LogprobState, OutputRecords

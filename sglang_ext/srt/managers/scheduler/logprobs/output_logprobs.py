@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sglang_ext.srt.compat.api import Req, envs
 from sglang_ext.srt.layers.device import to_device
-from sglang_ext.srt.layers.logprobs import record_layout, records
+from sglang_ext.srt.layers.logprobs.scan import record_layout, records
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE
 from sglang_ext.srt.managers.io_struct import LogprobRequest
 from sglang_ext.srt.managers.scheduler.req_state import OutputRecords, Result, Store, logprobs_of

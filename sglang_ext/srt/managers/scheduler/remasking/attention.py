@@ -14,7 +14,7 @@ from sglang_ext.srt.compat.api import (
     get_parallel,
     store_kv,
 )
-from sglang_ext.srt.layers.attention.cached import attend_cached
+from sglang_ext.srt.layers.attention import attend_cached
 from sglang_ext.srt.managers.scheduler.capabilities import first_conflict
 
 

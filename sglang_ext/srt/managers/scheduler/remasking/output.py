@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sglang_ext.srt.compat.api import Req, ScheduleBatch, Scheduler
-from sglang_ext.srt.layers.logprobs.record_layout import FIXED_WORDS
+from sglang_ext.srt.layers.logprobs.scan.record_layout import FIXED_WORDS
 from sglang_ext.srt.layers.remasking import progress as column
 
 _TURNS_PER_REPORT = 40  # of the scheduler's loop

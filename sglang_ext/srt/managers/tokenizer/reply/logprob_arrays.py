@@ -7,7 +7,7 @@ import numpy as np
 
 from sglang_ext.api import wire
 from sglang_ext.srt.compat.api import ReqState
-from sglang_ext.srt.layers.logprobs import record_layout
+from sglang_ext.srt.layers.logprobs.scan import record_layout
 from sglang_ext.srt.managers.tokenizer.req_state import received
 
 Arrays = dict[str, np.ndarray]

@@ -1,4 +1,4 @@
-"""Triton kernels of the fused head. `head.py` says how they fit together.
+"""Triton kernels of the fused head. `launchers.py` says how they fit together.
 
 All three matmuls add up H in the same order on the same tensor cores, so they agree on a logit.
 """
@@ -6,18 +6,18 @@ All three matmuls add up H in the same order on the same tensor cores, so they a
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.select_kernels import (
-    SORT_SLACK,
-    select_largest,
-    sort_largest,
-    top_of_row,
-)
-from sglang_ext.srt.layers.logprobs.tile_kernels import (
+from sglang_ext.srt.layers.logprobs.head.tile_kernels import (
     activate,
     first_zero,
     place_in_band,
     store_in_parts,
     tile_dots,
+)
+from sglang_ext.srt.layers.logprobs.select_kernels import (
+    SORT_SLACK,
+    select_largest,
+    sort_largest,
+    top_of_row,
 )
 from sglang_ext.srt.layers.softmax_kernels import (
     MASKED,
@@ -42,7 +42,7 @@ def _gathered_dots(
     TERMS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Dot products of the rows that start at `left` [M] with those that start at `right` [N]."""
+    """Return the dot products of the rows at `left` [M] with the rows at `right` [N]."""
     inner = tl.arange(0, BLOCK_K)[None, :]
     dots = tl.zeros([left.shape[0], right.shape[0]], tl.float32)
     for start in range(0, TERMS * WIDTH, BLOCK_K):
@@ -76,7 +76,7 @@ def logits_at(
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`out` [N, m] = the logits of `ids` [N, m], as the diagonals of small matmuls."""
+    """Fill `out` [N, m] with the logits of `ids` [N, m], as the diagonals of small matmuls."""
     lanes = tl.arange(0, BLOCK)
     pair = tl.program_id(0).to(tl.int64) * BLOCK + lanes
     row = pair // per_row
@@ -118,7 +118,7 @@ def sweep_vocabulary(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The head's matmul, with each tile reduced in registers instead of stored.
+    """Multiply by the head, and reduce each tile in registers instead of storing it.
 
     A program sweeps a block of rows over one split of the vocabulary, and leaves `partials`
     [N, 5, SPLITS] (see `merge_splits`) and the `maxima` of each GROUP columns. EXTRAS adds the sums
@@ -251,7 +251,7 @@ def recompute_groups(
     BLOCK_M: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`finalists` [N, picks, GROUP]: each group times the rows that picked it, as an MoE would.
+    """Fill `finalists` [N, picks, GROUP] with each group's logits for the rows that picked it.
 
     `helpers` programs share a group, since real text sends every row to the same few.
     """
@@ -284,13 +284,12 @@ def sort_finalists(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A row's top k, best first, from the logits of its `picked` groups."""
+    """Write a row's top k, best first, from the logits of its `picked` groups."""
     row = tl.program_id(0)
-    sort_largest(
-        finalists + row * picks * GROUP, picked + row * picks, picks, k,
-        survivors + row * 2 * (k + SORT_SLACK), top_logits + row * k, top_ids + row * k,
-        0.0, 1.0, 0.0, GROUP, BLOCK, TILE,
-    )  # fmt: skip
+    logits, groups = finalists + row * picks * GROUP, picked + row * picks
+    scratch = survivors + row * 2 * (k + SORT_SLACK)
+    out = top_logits + row * k, top_ids + row * k, 0.0, 1.0, 0.0
+    sort_largest(logits, groups, picks, k, scratch, out, GROUP, BLOCK, TILE)
 
 
 @triton.jit(do_not_specialize=["k"])
@@ -305,9 +304,8 @@ def top_of_stored(
     GROUP: tl.constexpr,
     MANY: tl.constexpr,
 ) -> None:
-    """A row's top k, best first, from `stored` [N, PADDED] and the maxima that begin `scratch`."""
+    """Write a row's top k from `stored` [N, PADDED] and the maxima that begin `scratch`."""
     row = tl.program_id(0)
-    top_of_row(
-        stored + row * PADDED, PADDED, scratch + row * scratch_stride, PADDED // GROUP, k,
-        top_logits + row * k, top_ids + row * k, 0.0, 1.0, 0.0, GROUP, MANY,
-    )  # fmt: skip
+    logits, maxima = stored + row * PADDED, scratch + row * scratch_stride
+    out = top_logits + row * k, top_ids + row * k, 0.0, 1.0, 0.0
+    top_of_row(logits, PADDED, maxima, PADDED // GROUP, k, out, GROUP, MANY)

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import head_kernels as kernels
-from sglang_ext.srt.layers.logprobs import operands
-from sglang_ext.srt.layers.logprobs.operands import SPLITS, ceil_div
+from sglang_ext.srt.layers.device import ceil_div
+from sglang_ext.srt.layers.logprobs.head import kernels, operands
+from sglang_ext.srt.layers.logprobs.head.operands import SPLITS
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
-from sglang_ext.srt.layers.logprobs.types import SHORT_K, Head, Summary, Wanted
+from sglang_ext.srt.layers.logprobs.types import SHORT_K, Head, Side, Summary, Wanted
 from sglang_ext.srt.layers.softmax_kernels import LIVE
 
 _MAX_ROWS = 8192
@@ -37,7 +37,7 @@ _STORED_SORT = {"num_warps": 16}
 
 
 def storing_rows(vocab_size: int, width: int, top_k: int, candidates: int) -> int:
-    """The rows of a chunk whose logits are stored, or 0 where that does not pay."""
+    """Return how many rows' logits to store at a time, or 0 where storing does not pay."""
     if top_k + candidates <= max(160, 384 * 1024 // width):
         return 0
     words = vocab_size + 256 + _stored_scratch(vocab_size + 256, top_k) + 5 * SPLITS + 4 * top_k
@@ -53,7 +53,7 @@ def _sort_size(top_k: int) -> int:
 
 
 def chunk_rows(vocab_size: int, top_k: int) -> int:
-    """The most rows whose scratch memory fits the budget: a power of two."""
+    """Return the most rows whose scratch memory fits the budget, as a power of two."""
     groups = ceil_div(vocab_size, _GROUP)
     finalists = min(top_k, groups) * _GROUP
     words = max(groups, finalists) + groups + 6 * top_k + 5 * SPLITS
@@ -62,42 +62,42 @@ def chunk_rows(vocab_size: int, top_k: int) -> int:
 
 
 def prepare(head: Head, stores: bool) -> Callable[[Tensor, Tensor], "HeadLogits"]:
-    """What turns hidden rows and their inverse temperatures into `HeadLogits`."""
+    """Return a function from hidden rows and their inverse temperatures to `HeadLogits`."""
     head = operands.dense_head(head)
-
-    def logits(hidden: Tensor, inverse: Tensor) -> HeadLogits:
-        return HeadLogits(operands.terms(hidden), *head.with_factor(inverse), stores)
-
-    return logits
+    return lambda x, inverse: HeadLogits(Side.of(operands.as_terms(x), head, inverse), stores)
 
 
 @dataclass
 class HeadLogits:
-    """The logits of `hidden` [N, H] under `head`, computed when they are needed."""
+    """The logits of some rows under a head, computed when they are needed."""
 
-    hidden: Tensor
-    head: Head
-    factor: Tensor
+    side: Side
     stores: bool
     stored: Tensor | None = None  # once it is summarized
 
+    @property
+    def factor(self) -> Tensor:
+        return self.side.factor
+
     def at(self, ids: Tensor) -> Tensor:
+        hidden, head, _ = self.side
         if self.stored is not None:
-            known = ids.clamp(0, len(self.head.weight) - 1)
+            known = ids.clamp(0, len(head.weight) - 1)
             found = self.stored.gather(1, known)
             return found.masked_fill_((known != ids) | (found < LIVE.value), -torch.inf)
         rows, per_row = ids.shape
         out = self._empty(torch.float32, rows, per_row)
         kernels.logits_at[(ceil_div(rows * per_row, _AT["BLOCK"]),)](
-            self.hidden, self.head.weight, *operands.activation(self.head), ids, out,
-            rows, len(self.head.weight), per_row, *ids.stride(),
-            **operands.widths(self.hidden, self.head), **_AT,
+            hidden, head.weight, *operands.activation(head), ids, out,
+            rows, len(head.weight), per_row, *ids.stride(),
+            **operands.widths(self.side), **_AT,
         )  # fmt: skip
         return out
 
     def summarize(self, target_logits: Tensor, wanted: Wanted) -> Summary:
-        (rows, width), weight, k = self.hidden.shape, self.head.weight, wanted.top_k
-        processors, tiling = operands.tiling(self.hidden.device)
+        hidden, head, _ = self.side
+        rows, weight, k = len(hidden), head.weight, wanted.top_k
+        processors, tiling = operands.tiling(hidden.device)
         block_m, block_n = tiling["BLOCK_M"], tiling["BLOCK_N"]
         row_blocks, tiles = ceil_div(rows, block_m), ceil_div(len(weight), block_n)
         splits = operands.balanced_splits(row_blocks, tiles, processors)
@@ -112,11 +112,10 @@ class HeadLogits:
         words = max(stride, picks * _GROUP)
         scratch = self._empty(torch.float32, rows, words) if k or self.stores else None
         kernels.sweep_vocabulary[(row_blocks * splits,)](
-            *operands.arguments(self.hidden, self.head, tiling), self.factor, target_logits,
+            *operands.arguments(tiling, self.side), self.factor, target_logits,
             partials, scratch, self.stored, rows, len(weight), splits, stride,
-            EXTRAS=wanted.entropy or wanted.ranks or self.stores,  # which has one variant
-            **operands.widths(self.hidden, self.head), GROUP=_GROUP, SPLITS=SPLITS,
-            BAND=operands.band(width, block_m), **tiling,
+            EXTRAS=wanted.entropy or wanted.ranks or self.stores,  # one variant that stores
+            GROUP=_GROUP, SPLITS=SPLITS, **operands.settings(tiling, self.side),
         )  # fmt: skip
 
         floats, integers = self._empty(torch.float32, 3, rows), self._empty(torch.int32, 2, rows)
@@ -142,9 +141,9 @@ class HeadLogits:
         elif k:
             helpers = ceil_div(rows, _HELPER_ROWS)
             kernels.recompute_groups[(groups * helpers,)](
-                self.hidden, weight, *operands.activation(self.head), counters, buckets, scratch,
+                hidden, weight, *operands.activation(head), counters, buckets, scratch,
                 rows, len(weight), picks, helpers,
-                **operands.widths(self.hidden, self.head), GROUP=_GROUP, **_RECOMPUTE,
+                **operands.widths(self.side), GROUP=_GROUP, **_RECOMPUTE,
             )  # fmt: skip
             survivors = self._empty(torch.int32, rows, 2, k + SORT_SLACK.value)
             kernels.sort_finalists[(rows,)](
@@ -154,4 +153,4 @@ class HeadLogits:
         return Summary(peak, log_sum, argmax, top_logits, top_ids, entropy, ahead)
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.hidden.device)
+        return torch.empty(shape, dtype=dtype, device=self.factor.device)

@@ -84,10 +84,9 @@ def _score_row(
         tl.store(out[0], (target_logit - peak) * factor - log_sum)
         tl.store(out[1], argmax)
         if k > 0:
-            top_of_row(
-                row, VOCAB, scratch + 5 * SPLITS, tl.cdiv(VOCAB, SPLIT) * (SPLIT // GROUP), k,
-                out[2], out[3], peak, factor, log_sum, GROUP, 0,
-            )  # fmt: skip
+            groups = tl.cdiv(VOCAB, SPLIT) * (SPLIT // GROUP)
+            top = out[2], out[3], peak, factor, log_sum
+            top_of_row(row, VOCAB, scratch + 5 * SPLITS, groups, k, top, GROUP, 0)
         for start in range(0, candidates, 1024):
             entry = start + tl.arange(0, 1024)
             logits = _logits_at(row, tl.load(candidate_ids + entry, entry < candidates, 0), VOCAB)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sglang_ext.srt.layers.logprobs.tile_kernels import (
+from sglang_ext.srt.layers.logprobs.head.tile_kernels import (
     activate,
     log2_probs,
     place_in_band,
@@ -35,7 +35,7 @@ def dense_gradients(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """`out` [N, whole tiles] = p * (alpha + beta * log p), as the epilogue of the head's matmul.
+    """Fill `out` [N, whole tiles] with p * (alpha + beta * log p), from the head's matmul.
 
     `terms` [5, N] are a row's peak, factor, log-sum, alpha and beta. Each program takes tile after
     tile, and loads the next while it stores one.

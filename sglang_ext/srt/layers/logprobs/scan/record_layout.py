@@ -12,13 +12,13 @@ def words(top_k: int, candidates: int) -> int:
 
 
 def columns(top_k: int, candidates: int, within_top_k: int) -> np.ndarray:
-    """Where a record's words lie in one with a larger k and more candidates."""
+    """Return the columns of a record's words within a wider record, whose k is `within_top_k`."""
     ids, rest = FIXED_WORDS + within_top_k, FIXED_WORDS + 2 * within_top_k
     return np.r_[: FIXED_WORDS + top_k, ids : ids + top_k, rest : rest + candidates]
 
 
 def unpack(data: bytes | bytearray, top_k: int, candidates: int) -> dict[str, np.ndarray]:
-    """Every field of some records, under its name in a reply."""
+    """Return every field of some records, under its name in a reply."""
     integers = np.frombuffer(data, np.int32).reshape(-1, words(top_k, candidates))
     floats, ids = integers.view(np.float32), FIXED_WORDS + top_k
     return {

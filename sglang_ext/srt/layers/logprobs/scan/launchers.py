@@ -1,11 +1,12 @@
-"""Logprobs from stored logits on the GPU: the launchers of `scan_kernels`."""
+"""Logprobs from stored logits on the GPU: the launchers of `kernels.py`."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import scan_kernels as kernels
+from sglang_ext.srt.layers.device import ceil_div, power_of_two
+from sglang_ext.srt.layers.logprobs.scan import kernels
 from sglang_ext.srt.layers.logprobs.select_kernels import SORT_SLACK
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Logprobs
 
@@ -28,14 +29,11 @@ def scan_into(
         temperatures = out.logprobs
         factor = scale / min(max(temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
     logits = _dense_rows(logits)
-    candidate_ids = None if candidate_ids is None else _dense_rows(candidate_ids)
-    candidates = (
-        (0, 0) if candidate_ids is None else (candidate_ids.shape[1], candidate_ids.stride(0))
-    )
+    ids = targets if candidate_ids is None else _dense_rows(candidate_ids)
+    candidates = (0, 0) if candidate_ids is None else (ids.shape[1], ids.stride(0))
     splits, padded_splits, words = _layout(vocab, k)
     kernels.scan_rows[(rows * splits,)](
-        logits, targets, temperatures, targets if candidate_ids is None else candidate_ids,
-        out.logprobs, out.argmax, out.top_logprobs, out.top_ids,
+        logits, targets, temperatures, ids, out.logprobs, out.argmax, out.top_logprobs, out.top_ids,
         out.logprobs if out.candidate_logprobs is None else out.candidate_logprobs,
         out.logprobs if out.entropy is None else out.entropy,
         out.argmax if out.ranks is None else out.ranks,
@@ -72,15 +70,15 @@ def _dense_rows(matrix: Tensor) -> Tensor:
 
 @cache
 def _layout(vocab: int, k: int) -> tuple[int, int, int]:
-    """A row's splits, their number as a power of two, and its words of scratch memory."""
+    """Return a row's count of splits, that count as a power of two, and its words of scratch."""
     split, group = kernels.SPLIT.value, kernels.GROUP.value
-    splits = -(-vocab // split)
-    padded = max(16, 1 << (splits - 1).bit_length())
+    splits = ceil_div(vocab, split)
+    padded = power_of_two(splits, 16)
     words = 5 * padded + splits * split // group + k * (group + 1) + 2 * (k + SORT_SLACK.value)
-    return splits, padded, -(-words // 32) * 32
+    return splits, padded, ceil_div(words, 32) * 32
 
 
 def _scratch(logits: Tensor, rows: int, words: int) -> tuple[Tensor, Tensor]:
-    """Memory for each row's splits, and a counter of those that have ended."""
+    """Return scratch memory for each row's splits, and a counter of finished splits."""
     arrivals = logits.new_zeros(rows, dtype=torch.int32)
     return logits.new_empty(rows * words, dtype=torch.float32), arrivals

@@ -4,14 +4,15 @@ The logits are computed again, and leave a chunk of their gradients in half prec
 then finishes that chunk of the weight's gradient, and another adds to the hidden states'.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from sglang_ext.srt.layers.device import ceil_div
 from sglang_ext.srt.layers.logprobs import reference
-from sglang_ext.srt.layers.logprobs.types import Head, VocabShard
+from sglang_ext.srt.layers.logprobs.chunks import all_run_kernels
+from sglang_ext.srt.layers.logprobs.types import Call, Fill
 
 _CHUNK_BYTES = 272 << 20
 # Below this, the matmul would wait for the float32 sum that it adds to.
@@ -20,26 +21,16 @@ _LEAST_COLUMNS = 2048
 _TILE, _SPARE = 256, 64
 _GATHERED_VALUES = 1 << 22
 
-# Writes the gradients of some columns' dots at the left of a chunk [N, more than those columns].
-Fill = Callable[[slice, Tensor], None]
 
-
-def head_gradients(
-    hidden: Tensor,
-    head: Head,
-    size: int,
-    shard: VocabShard | None,
-    wanted: Sequence[bool],
-    fill: Fill,
-    in_half: bool,
-) -> list[Tensor]:
-    """Those of hidden, weight and bias that are `wanted`. Rows from `size` on are padding."""
-    (wants_hidden, wants_weight, wants_bias), weight = wanted, head.weight
+def head_gradients(call: Call, needs: Sequence[bool], fill: Fill) -> list[Tensor]:
+    """Return the gradients of hidden, weight and bias, less those that `needs` leaves out."""
+    (hidden, head, _), (_, size), shard = call.sides[0], call.own_ids(), call.shard
+    (wants_hidden, wants_weight, wants_bias), weight = needs, head.weight
     size = size if len(hidden) else 0
     of_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32) if wants_hidden else None
     of_weight = weight.new_empty(weight.shape) if wants_weight else None
     of_bias = weight.new_zeros(len(weight), dtype=torch.float32) if wants_bias else None
-    inputs = hidden.to(weight.dtype if in_half else torch.float32)
+    inputs = hidden.to(weight.dtype if all_run_kernels(call.sides) else torch.float32)
     _walk(inputs, weight[:size], fill, of_hidden, of_weight, of_bias)
     if of_weight is not None:
         of_weight[size:] = 0
@@ -58,7 +49,7 @@ def _walk(
     of_weight: Tensor | None,
     of_bias: Tensor | None,
 ) -> None:
-    size, step = len(weight), _columns(hidden, len(weight))
+    size, step = len(weight), _chunk_width(hidden, len(weight))
     chunk = hidden.new_empty(len(hidden), step + _SPARE)
     for start in range(0, size, step):
         columns = slice(start, min(size, start + step))
@@ -74,15 +65,15 @@ def _walk(
             of_bias[columns] = gradients.sum(0, dtype=torch.float32)
 
 
-def _columns(hidden: Tensor, size: int) -> int:
-    """Of a chunk. All are about as wide, so that the last has work for every processor."""
+def _chunk_width(hidden: Tensor, size: int) -> int:
+    """Return a width that makes chunks about equal, so the last has work for every processor."""
     if hidden.dtype == torch.float32:
         most = reference.block_rows(max(hidden.shape))
     else:
         most = max(_LEAST_COLUMNS, _CHUNK_BYTES // max(1, 2 * len(hidden)))
-    tiles = max(1, -(-size // _TILE))
-    chunks = -(-tiles // max(1, most // _TILE))
-    return -(-tiles // chunks) * _TILE
+    tiles = max(1, ceil_div(size, _TILE))
+    chunks = ceil_div(tiles, max(1, most // _TILE))
+    return ceil_div(tiles, chunks) * _TILE
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -90,15 +81,3 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
         total.addmm_(left.float(), right.float())
-
-
-def fake_gradients(*args: Any) -> list[Tensor]:
-    """For an operator that takes hidden, weight and bias first, and `wanted` last."""
-    pairs = zip(args, args[-1], strict=False)
-    return [like.new_empty(like.shape) for like, wants in pairs if wants]
-
-
-def spread(found: list[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    """As autograd takes them: one for each input of the call."""
-    each = iter(found)
-    return tuple([next(each) if wants else None for wants in wanted])

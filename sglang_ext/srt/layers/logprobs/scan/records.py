@@ -1,16 +1,17 @@
 """A decoding step's logprobs, packed (see `record_layout`) for their way to the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import chunks, record_layout, reference
+from sglang_ext.srt.layers.logprobs import chunks
+from sglang_ext.srt.layers.logprobs.scan import record_layout
 from sglang_ext.srt.layers.logprobs.types import Logprobs, Wanted
 
 
 class Settings(NamedTuple):
-    """What a batch of B requests asks of each of its tokens."""
+    """The logprob options of a batch of B requests."""
 
     temperatures: Tensor  # float32 [B]
     top_k: int
@@ -18,7 +19,7 @@ class Settings(NamedTuple):
 
 
 class Accepted(NamedTuple):
-    """What a speculative step kept: request b's tokens are those of `rows[b, :lengths[b]]`."""
+    """The rows that a speculative step kept. Request b has `rows[b, :lengths[b]]`."""
 
     rows: Tensor  # [B, width], into the logits and tokens
     lengths: Tensor  # [B]
@@ -27,7 +28,7 @@ class Accepted(NamedTuple):
 def step_records(
     logits: Tensor, tokens: Tensor, settings: Settings, accepted: Accepted | None = None
 ) -> Tensor:
-    """Records [B, width, words] of `tokens` [R] under `logits` [R, V].
+    """Return the records [B, width, words] of `tokens` [R] under `logits` [R, V].
 
     On a GPU it makes no host sync. Rejected rows are not read, and their records are undefined.
     """
@@ -36,7 +37,7 @@ def step_records(
     words = record_layout.words(top_k, candidates)
     records = logits.new_empty(requests, width, words, dtype=torch.int32)
     if chunks.scans(logits, top_k):
-        from sglang_ext.srt.layers.logprobs.scan import scan_step
+        from sglang_ext.srt.layers.logprobs.scan.launchers import scan_step
 
         scan_step(records, logits, tokens, *settings, *accepted or (None, None))
         return records
@@ -47,15 +48,13 @@ def step_records(
         kept = torch.arange(width, device=logits.device) < accepted.lengths[:, None]
         request, place = kept.nonzero().unbind(1)
         rows = accepted.rows[request, place]
-    records[request, place] = _packed(
-        logits, rows, tokens[rows], settings.temperatures[request], top_k,
-        settings.candidate_ids[request],
-    )  # fmt: skip
+    temperatures, ids = settings.temperatures[request], settings.candidate_ids[request]
+    records[request, place] = _packed(logits, rows, tokens[rows], temperatures, top_k, ids)
     return records
 
 
 def exact_records(logprobs: Tensor, tokens: Tensor, settings: Settings) -> Tensor:
-    """Records [B, 1, words] that hold the very bits of `logprobs` [B, V]."""
+    """Return records [B, 1, words] that hold the very bits of `logprobs` [B, V]."""
     rows = torch.arange(len(settings.temperatures), device=tokens.device)
     packed = _packed(logprobs, rows, tokens[rows], None, settings.top_k, settings.candidate_ids)
     return packed[:, None]
@@ -85,16 +84,11 @@ def _packed(
     top_k: int,
     candidate_ids: Tensor,
 ) -> Tensor:
-    """Records from the PyTorch twin. Without `temperatures`, the logits are logprobs already."""
+    """Return the twin's records. Without `temperatures`, the logits are logprobs already."""
     wanted = Wanted(top_k, entropy=True, ranks=True)
     out = Logprobs.empty(len(tokens), wanted, candidate_ids.shape[1], tokens.device)
-    for span, block in reference.blocks(logits, rows, temperatures):
-        chunks.score_rows(block, tokens[span].long(), candidate_ids[span], out.rows(span))
-    parts = (
-        tokens, out.logprobs, out.argmax, out.entropy, out.ranks,
-        out.top_logprobs, out.top_ids, out.candidate_logprobs,
-    )  # fmt: skip
-    words = [
-        p.view(torch.int32) if p.is_floating_point() else p.int() for p in parts if p is not None
-    ]
+    chunks.score_logits(logits, rows, tokens.long(), temperatures, candidate_ids, out)
+    parts: list[Any] = [tokens, out.logprobs, out.argmax, out.entropy, out.ranks]
+    parts += out.top_logprobs, out.top_ids, out.candidate_logprobs
+    words = [part.view(torch.int32) if part.is_floating_point() else part.int() for part in parts]
     return torch.column_stack(words)

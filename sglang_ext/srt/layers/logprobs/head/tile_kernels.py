@@ -18,7 +18,7 @@ def activate(
     scale: tl.tensor,
     softcap: tl.tensor | None,
 ) -> tl.tensor:
-    """Bias and softcap. Without a softcap the scale is left to the row's factor."""
+    """Return the logits, with bias and softcap. Without a softcap the row's factor scales."""
     if bias is not None:
         offsets = tl.load(bias + ids, (ids >= 0) & (ids < vocab), 0.0).to(tl.float32)
         dots += tl.maximum(offsets, MASKED)
@@ -31,7 +31,7 @@ def activate(
 def through_softcap(
     gradients: tl.tensor, logits: tl.tensor, scale: tl.tensor, softcap: tl.tensor | None
 ) -> tl.tensor:
-    """From the gradients of what `activate` gave to those of the dots."""
+    """Return the gradients of the dots, given the gradients of the logits."""
     if softcap is not None:
         gradients *= scale - logits * logits * (scale / (softcap * softcap))
     return gradients
@@ -39,7 +39,7 @@ def through_softcap(
 
 @triton.jit
 def log2_probs(logits: tl.tensor, terms: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """Finite, and in bits. `terms` points at each row's peak, then factor, then log-sum."""
+    """Return finite logprobs in bits. `terms` points at each row's peak, factor and log-sum."""
     peak, factor, log_sum = tl.load(terms), tl.load(terms + stride), tl.load(terms + 2 * stride)
     logs = (logits - peak[:, None]) * (factor * LOG2_E)[:, None] - (log_sum * LOG2_E)[:, None]
     return tl.maximum(logs, FLOOR)
@@ -47,7 +47,7 @@ def log2_probs(logits: tl.tensor, terms: tl.tensor, stride: tl.tensor) -> tl.ten
 
 @triton.jit
 def first_zero(gaps: tl.tensor) -> tl.tensor:
-    """The first column at which each row of non-positive `gaps` is 0: one instruction per value.
+    """Return the first column where a row of non-positive `gaps` is 0, in one instruction each.
 
     As unsigned bits, every other gap is above 2**31, so the least `bits + column` is the answer.
     Tensor cores deal columns out in pairs, to four threads in turn; split that way, a thread's
@@ -71,7 +71,7 @@ def _block(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """A block by plain loads. The last row stands in for those below it, which nothing keeps."""
+    """Return a block, by plain loads. Rows past the end repeat the last, and nothing keeps them."""
     row = tl.minimum(top + tl.arange(0, ROWS), height - 1).to(tl.int64)
     column = left + tl.arange(0, COLUMNS)[None, :]
     return tl.load(matrix + row[:, None] * WIDTH + column, column < WIDTH, 0.0)
@@ -92,7 +92,7 @@ def tile_dots(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of `hidden @ weight.T`. With TMA, the two are descriptors, and else pointers."""
+    """Return a tile of `hidden @ weight.T`. The two are descriptors with TMA, else pointers."""
     dots = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for step in range(tl.cdiv(TERMS * WIDTH, BLOCK_K)):
         wrapped = step if TERMS == 1 else step % (WIDTH // BLOCK_K)
@@ -110,7 +110,7 @@ def tile_dots(
 def place_in_band(
     job: tl.tensor, rows: tl.tensor, per_block: tl.tensor, BAND: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A job's first row, and its number among the `per_block` jobs of that block of rows.
+    """Return a job's first row, and its number among the `per_block` jobs of that block of rows.
 
     Jobs that run together cover a BAND of row blocks, so both operands come from L2.
     """
@@ -121,13 +121,13 @@ def place_in_band(
 
 @triton.jit
 def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The left and the right columns. No value leaves its thread."""
+    """Return the left and the right columns. No value leaves its thread."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
 def store_in_parts(starts: tl.tensor, tile: tl.tensor, inside: tl.tensor) -> None:
-    """A store passes through shared memory, of which the matmul leaves room for 64 columns."""
+    """Store a tile 64 columns at a time: the matmul leaves no more room in shared memory."""
     half: tl.constexpr = tile.shape[1] // 2
     if half < 64:
         tl.store(starts[:, None] + tl.arange(0, 2 * half)[None, :], tile, inside[:, None])

@@ -1,0 +1,1 @@
+"""Gradients of a head, for autograd and `torch.compile`."""
