@@ -1,16 +1,16 @@
 """Decoding through the real Engine: what logprobs, budgets and guidance add, ours and stock's."""
 
-import argparse
 import tempfile
 from contextlib import ExitStack
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bench import engines, models, results
-from bench.engines import Engine, generate
+from bench.engines import Worker, generate
 from bench.models import END_THINK, THINK
 from bench.paired import GPU, in_turns
 from sglang_ext import score
@@ -108,7 +108,7 @@ def _own_and_best(scores: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     return np.array([s.logprobs for s in scores]), np.array([s.top_logprobs[:, 0] for s in scores])
 
 
-def check(found: results.Results, ours: Engine, load: Load, outputs: dict[str, Outputs]) -> None:
+def check(found: results.Results, ours: Worker, load: Load, outputs: dict[str, Outputs]) -> None:
     """Each form's first replies against our scoring of their tokens, and our budget's closes."""
     prompts, half = load.prompts, load.requests // 2
 
@@ -122,17 +122,17 @@ def check(found: results.Results, ours: Engine, load: Load, outputs: dict[str, O
     for name in {"ours, logprobs", "stock, flat logprobs"} & outputs.keys():
         own, _ = rescored(name, temperature=load.temperature or 1)
         error = np.abs(outputs[name].logprobs[: len(own)] - own).max()
-        found.at_most(f"{name}: error against rescoring", error, TOLERANCE)
+        found.check(f"{name}: error against rescoring", error, most=TOLERANCE)
     if "ours, guided" in outputs and not load.temperature:
         own, best = rescored("ours, guided", guidance_scale=SCALE)
-        found.at_most("a guided token's shortfall", (best - own).max(), TOLERANCE)
+        found.check("a guided token's shortfall", (best - own).max(), -TOLERANCE, TOLERANCE)
         own, best = rescored("ours, plain", guidance_scale=SCALE)
-        found.at_least("an unguided token's shortfall", (best - own).max(), TOLERANCE)
+        found.check("an unguided token's shortfall", (best - own).max(), TOLERANCE)
     # The model may end a block by itself, or with a tool call.
     tokens = outputs["ours, budget"].tokens
     still_open = ~np.isin(tokens[:, : load.budget], [END_THINK, 151657]).any(1)
     exact = tokens[still_open, load.budget] == END_THINK
-    found.at_least("closes at their exact position", exact.mean(), 1)
+    found.check("closes at their exact position", exact.mean(), 1)
 
 
 def lateness(tokens: np.ndarray, budget: int) -> int | None:
@@ -143,7 +143,7 @@ def lateness(tokens: np.ndarray, budget: int) -> int | None:
 
 
 def measure(
-    found: results.Results, case: results.Case, sides: dict[str, Engine], rounds: int
+    found: results.Results, case: results.Case, sides: dict[str, Worker], rounds: int
 ) -> None:
     load, ours = Load(case["requests"], case["temperature"]), sides["ours"]
     jobs = {
@@ -156,7 +156,7 @@ def measure(
     check(found, ours, load, outputs)
     runs = {name: engine.timed(job) for name, (engine, job) in jobs.items()}
     found.add(
-        case | {"sglang": ours.release()},
+        case | {"sglang": version("sglang")},
         in_turns(runs | {"ours, plain again": runs["ours, plain"]}, rounds),
         new_tokens=NEW_TOKENS,
         tokens_per_step=round(outputs["ours, plain"].tokens_per_step, 2),
@@ -165,13 +165,11 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    results.add_options(parser, rounds=8)
+    parser = results.parser(__doc__, rounds=8)
     engines.add_options(parser, shape="0.6B")
     parser.add_argument("--speculative", action="store_true", help="with a draft of two layers")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.0, 1.0])
     args = parser.parse_args()
-    found = results.Results("decoding", args.data)
     requests = (64 if args.speculative else 256) if GPU else 8
     case = {"shape": args.shape, "drafts": 3 * args.speculative, "requests": requests}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -179,19 +177,13 @@ def main() -> None:
         if args.speculative:
             options |= speculation(models.write_model(Path(folder, "draft"), args.shape, layers=2))
         options |= args.engine
-        kinds: dict[str, tuple[bool, dict[str, Any]]] = {
-            "ours": (False, options),
-            "stock": (True, options),
-        }
-        if GPU:  # SGLang 0.5.23 has no strict thinking on the CPU
-            kinds["strict"] = True, options | STRICT
-        sides = {
-            side: stack.enter_context(Engine(model, stock, **settings))
-            for side, (stock, settings) in kinds.items()
-        }
+        found = stack.enter_context(results.Results("decoding", args.data))
+        sides = {}
+        for side in FORMS if GPU else ("ours", "stock"):  # the CPU has no strict thinking
+            own = options | STRICT if side == "strict" else options
+            sides[side] = stack.enter_context(Worker(engines.engine, model, side != "ours", **own))
         for temperature in args.temperatures:
             measure(found, case | {"temperature": temperature}, sides, args.rounds)
-    found.finish()
 
 
 if __name__ == "__main__":

@@ -1,25 +1,40 @@
-"""Real Engines for the benchmarks, with and without the plugin, each in a process of its own."""
+"""Real Engines and servers for the benchmarks, each in a process of its own."""
 
 import argparse
 import json
 import multiprocessing
 import os
+import signal
+import socket
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import httpx
+
+import sglang_ext
 from bench import models
 from bench.paired import Run
 
-Job = Callable[[Any], Any]  # a picklable function of an SGLang Engine
+Job = Callable[[Any], Any]  # a picklable function of an Engine, or of a server's URL
+CHECKOUT = Path(sglang_ext.__file__).resolve().parents[1]
+OPTIONS = {"max_total_tokens": 24000, "random_seed": 0, "sleep_on_idle": True}
+# Flushing a prefix cache instead would free the allocator's memory before every run.
+ENGINE_OPTIONS = {"load_format": "dummy", "max_running_requests": 256, "disable_radix_cache": True}
 
 
-def add_options(parser: argparse.ArgumentParser, shape: str) -> None:
-    parser.add_argument("--shape", choices=models.SHAPES, default=models.default_shape(shape))
+def add_options(parser: argparse.ArgumentParser, shape: str | None = None) -> None:
+    if shape:
+        parser.add_argument("--shape", choices=models.SHAPES, default=models.default_shape(shape))
     parser.add_argument(
-        "--engine", type=json.loads, default={}, metavar="JSON", help="further Engine options"
+        "--engine", type=json.loads, default={}, metavar="JSON", help="further options of SGLang"
     )
 
 
@@ -44,67 +59,86 @@ def _schedule(prepare: Callable[[], None] | None, *args: Any, **kwargs: Any) -> 
     run_scheduler_process(*args, **kwargs)
 
 
-def _serve(
-    pipe: Connection, stock: bool, prepare: Callable[[], None] | None, options: dict[str, Any]
-) -> None:
+def engine(
+    model: str, stock: bool, prepare: Callable[[], None] | None = None, **options: Any
+) -> AbstractContextManager[Any]:
+    """Return an Engine with seeded weights and no prefix cache. Its scheduler calls `prepare`."""
     os.environ["SGLANG_EXT_DISABLE"] = str(int(stock))
-    from sglang.srt.entrypoints import engine as entry
+    from sglang.srt.entrypoints.engine import Engine
 
-    entry.Engine.run_scheduler_process_func = staticmethod(partial(_schedule, prepare))
-    with entry.Engine(**options) as engine:
-        engine.freeze_gc()  # as `launch_server` does
+    Engine.run_scheduler_process_func = staticmethod(partial(_schedule, prepare))
+    started = Engine(model_path=model, **OPTIONS | ENGINE_OPTIONS | options)
+    started.freeze_gc()  # as `launch_server` does
+    return started
+
+
+@contextmanager
+def server(model: str, stock: bool, **options: Any) -> Iterator[str]:
+    """Yield the URL of a server, once it answers. It runs the caller's checkout of the plugin."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = OPTIONS | {"model_path": model, "log_level": "error", "port": port} | options
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in options.items()
+        if value is not False
+    ]
+    command = [sys.executable, "-P", "-m", "sglang.launch_server", *flags]
+    env = {"SGLANG_EXT_DISABLE": str(int(stock)), "PYTHONPATH": os.pathsep.join(sys.path)}
+    url = f"http://127.0.0.1:{port}"
+    with subprocess.Popen(command, env=os.environ | env, start_new_session=True) as process:
+        try:
+            while process.poll() is None:
+                with suppress(httpx.TransportError):
+                    if httpx.get(f"{url}/health").is_success:
+                        break
+                time.sleep(1)
+            else:
+                raise SystemExit("The server did not start.")
+            yield url
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _work(pipe: Connection, start: Callable[[], Any], checkout: Path) -> None:
+    assert checkout == CHECKOUT, f"{checkout} holds no sglang_ext"
+    with start() as target:
         while (message := pipe.recv()) is not None:
             job, digest = message
-            start = time.perf_counter()
-            result = job(engine)
-            ms = (time.perf_counter() - start) * 1e3
+            began = time.perf_counter()
+            result = job(target)
+            ms = (time.perf_counter() - began) * 1e3
             result = digest and digest(result)  # frees millions of tuples, between the timings
             pipe.send((ms, result))
 
 
-def _release(_: Any) -> str:
-    from importlib.metadata import version
-
-    return version("sglang")
-
-
-class Engine:
-    """It starts in the background, and its scheduler first calls `prepare`.
-
-    The prefix cache is off. Flushing it would free the allocator's memory before every run.
-    """
+class Worker:
+    """A process that starts an `engine` or a `server` in the background, and runs jobs on it."""
 
     def __init__(
-        self, model: str, stock: bool, prepare: Callable[[], None] | None = None, **options: Any
+        self, start: Callable[..., Any], *args: Any, checkout: Path = CHECKOUT, **options: Any
     ) -> None:
-        settings = {
-            "model_path": model, "load_format": "dummy", "max_total_tokens": 24000,
-            "max_running_requests": 256, "random_seed": 0, "sleep_on_idle": True,
-            "disable_radix_cache": True,
-        }  # fmt: skip
         spawn = multiprocessing.get_context("spawn")
         self.pipe, theirs = spawn.Pipe()
-        self.process = spawn.Process(
-            target=_serve, args=(theirs, stock, prepare, settings | options)
-        )
-        self.process.start()
+        arguments = theirs, partial(start, *args, **options), checkout.resolve()
+        self.process = spawn.Process(target=_work, args=arguments)
+        with patch.object(sys, "path", [str(checkout.resolve()), *sys.path]):  # it inherits this
+            self.process.start()
         theirs.close()
 
     def run(self, job: Job, digest: Callable[[Any], Any] | None = None) -> tuple[float, Any]:
-        """The milliseconds from the job's call to its reply, and `digest` of what it returns."""
+        """Return the milliseconds from the job's call to its reply, and `digest` of the reply."""
         self.pipe.send((job, digest))
         return self.pipe.recv()
 
-    def result(self, job: Job, digest: Callable[[Any], Any]) -> Any:
+    def result(self, job: Job, digest: Callable[[Any], Any] | None = None) -> Any:
         return self.run(job, digest)[1]
 
     def timed(self, job: Job) -> Run:
         return lambda: self.run(job)[0]
 
-    def release(self) -> str:
-        return self.result(_release, str)
-
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> "Worker":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench import results
+from bench import engines, results
 from bench.models import SHAPES, write_checkpoint
 from bench.paired import GPU, in_turns
 
@@ -79,7 +79,7 @@ def measure(
     relative, absolute = (0.05, 0.02) if GPU else (1e-3, 0)
     for key in (key for key, value in expected.items() if isinstance(value, float)):
         agrees = math.isclose(expected[key], metrics[key], rel_tol=relative, abs_tol=absolute)
-        found.at_least(f"{case}: {key} agrees", agrees, True)
+        found.check(f"{case}: {key} agrees", agrees, least=1)
 
     def with_batches_of(size: int) -> float:
         models["hf"].batch_size_per_gpu = size
@@ -87,7 +87,7 @@ def measure(
 
     models["hf"].batch_size_per_gpu = best = min(args.batch_size, key=with_batches_of)
     runs = {side: partial(lambda m: run_task(m, task)[0], model) for side, model in models.items()}
-    times = in_turns(runs | {"hf again": runs["hf"]}, args.rounds)
+    times = in_turns(runs, args.rounds)
     found.add(case, times, items=metrics["sample_len"], hf_batch_size=best)
 
 
@@ -114,38 +114,30 @@ def load_models(args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     from lm_eval.tasks import TaskManager
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    engines.add_options(parser := results.parser(__doc__, rounds=6))
     parser.add_argument("lambada", type=Path, help="the path of lambada_test.jsonl")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--passages", type=int, default=48, help="for the last-word task")
     parser.add_argument("--shape", choices=SHAPES, help="random weights, and --model's tokenizer")
     parser.add_argument("--task", action="append", help="only this one")
-    parser.add_argument(
-        "--batch-size",
-        type=int,
-        nargs="+",
-        default=[8],
-        help="the hf model takes its best of these",
-    )
-    parser.add_argument(
-        "--engine", type=json.loads, default={}, metavar="JSON", help="further Engine options"
-    )
-    results.add_options(parser, rounds=6)
+    parser.add_argument("--batch-size", type=int, nargs="+", default=[8], help="hf takes its best")
     args = parser.parse_args()
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # the files are local
     with args.lambada.open(encoding="utf-8") as file:
         passages = [json.loads(line)["text"] for line in file]
-    with tempfile.TemporaryDirectory() as temporary:
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        results.Results("evaluation", args.data) as found,
+    ):
         folder = Path(temporary)
         names = write_tasks(passages, args.passages, folder)
         if args.shape:
             args.model = write_checkpoint(folder / "model", args.shape, args.model)
-        models, found = load_models(args), results.Results("evaluation", args.data)
+        models = load_models(args)
         tasks = TaskManager(include_path=str(folder), include_defaults=False)
         for name in args.task or names:
             case = {"task": name} | ({"shape": args.shape} if args.shape else {})
             measure(found, models, case, tasks.load([name]), args)
-    found.finish()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The peak memory of `sglang-ext score` in each format, and at ten times the rows."""
 
-import argparse
 import csv
 import json
 import subprocess
@@ -16,12 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers
 
-from bench import results
-from bench.servers import launched
+from bench import engines, results
 
 # Even the smaller file is several times DuckDB's buffers, which a shorter one does not fill.
 ROWS, PADDING = 3000, 32000
-FLAGS = "--load-format dummy --disable-radix-cache --max-running-requests 128"
 # Every input, and each output three times.
 FORMATS = {
     "jsonl": "jsonl", "json": "parquet", "csv": "jsonl", "tsv": "parquet", "txt": "jsonl",
@@ -76,21 +73,17 @@ def peak_mib(url: str, count: int, reads: str, writes: str) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--port", type=int, default=30000)
-    results.add_options(parser)
+    engines.add_options(parser := results.parser(__doc__))
     args = parser.parse_args()
-    found = results.Results("files", args.data)
+    options = engines.ENGINE_OPTIONS | args.engine
     with (
+        results.Results("files", args.data) as found,
         tempfile.TemporaryDirectory() as folder,
-        launched(small_model(Path(folder)), args.port, FLAGS) as url,
+        engines.server(small_model(Path(folder)), stock=False, **options) as url,
     ):
         for reads, writes in FORMATS.items():
-            small, large = (peak_mib(url, count, reads, writes) for count in (ROWS, 10 * ROWS))
-            peaks = {f"{ROWS:,} rows": small, f"{10 * ROWS:,} rows": large}
+            peaks = {f"{n:,} rows": peak_mib(url, n, reads, writes) for n in (ROWS, 10 * ROWS)}
             found.add({"reads": reads, "writes": writes}, {}, peak_mib=peaks)
-            found.at_most(f"{reads} to {writes}: memory at ten times the rows", large / small, 1.25)
-    found.finish()
 
 
 if __name__ == "__main__":

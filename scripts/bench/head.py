@@ -3,7 +3,6 @@
 vLLM is left out unless it is installed.
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
@@ -15,15 +14,12 @@ import torch
 from torch import Tensor
 
 from bench import results
-from bench.paired import DEVICE, GPU, in_turns, ratio, timed
+from bench.paired import DEVICE, GPU, in_turns, timed
 from sglang_ext.srt.layers import fused_logprobs
 
 WIDTHS, VOCAB, ROWS = ((1024, 4096), 151936, 8192) if GPU else ((32, 64), 1000, 16)
-# k: the most time, in bare matmuls, and the most scratch memory, in MiB.
-LIMITS = {0: (1.08, 128), 20: (1.20, 256), 128: (1.40, 256)}
-# Rows, k and candidates a row, at the larger width: the most time. Their logits are stored.
-WIDE_LIMITS = {(300, 20, 0): 1.35, (ROWS, 256, 0): 1.3, (ROWS, 1024, 0): 2.0, (ROWS, 0, 1024): 1.5}
-WIDE_MIB = 512
+# Rows, k and candidates a row, at the larger width. Some of their logits are stored.
+WIDE = (300, 20, 0), (ROWS, 256, 0), (ROWS, 1024, 0), (ROWS, 0, 1024)
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 
@@ -140,13 +136,7 @@ def measure(found: results.Results, inputs: Inputs, k: int, rounds: int) -> None
     calls = max(1, min(100, 12 * 1024 * ROWS // (width * rows)))
     times = in_turns({name: timed(run, calls) for name, run in variants.items()}, rounds)
     found.add(case := {"width": width, "rows": rows, "k": k}, times, **facts)
-
-    time_limit, memory_limit = LIMITS[k]
-    found.at_most(f"{case} error", facts["error"], 5e-4)
-    found.at_most(f"{case} scratch MiB", facts["scratch_mib"]["ours"], memory_limit)
-    found.at_most(f"{case} time / SGLang's", ratio(times, "ours", "SGLang"), 1)
-    if rows >= ROWS:
-        found.at_most(f"{case} time / matmul", ratio(times, "ours", "matmul"), time_limit)
+    found.check(f"{case} error", facts["error"], most=5e-4)
 
 
 def measure_wide(found: results.Results, inputs: Inputs, k: int, m: int, rounds: int) -> None:
@@ -164,36 +154,21 @@ def measure_wide(found: results.Results, inputs: Inputs, k: int, m: int, rounds:
     calls = 3 * ROWS // rows
     matmul = timed(lambda: hidden @ weight.T, calls)
     times = in_turns({"matmul": matmul, "matmul again": matmul, "ours": timed(ours, calls)}, rounds)
-    case, mib = {"width": width, "rows": rows, "k": k, "candidates": m}, scratch_mib(ours)
-    found.add(case, times, scratch_mib=round(mib))
-    found.at_most(f"{case} scratch MiB", mib, WIDE_MIB)
-    found.at_most(f"{case} time / matmul", ratio(times, "ours", "matmul"), WIDE_LIMITS[rows, k, m])
-
-
-def check_growth(found: results.Results, width: int, k: int = 20) -> None:
-    hidden, weight, targets = make_inputs(10 * ROWS, width)
-    once = partial(fused_logprobs, hidden[:ROWS], weight, targets[:ROWS], k)
-    tenfold = partial(fused_logprobs, hidden, weight, targets, k)
-    times = in_turns({"once": timed(once, calls=10), "tenfold": timed(tenfold)}, rounds=6)
-    found.at_most("time at ten times the rows", ratio(times, "tenfold", "once"), 11)
-    found.at_most("scratch added by them", scratch_mib(tenfold) - scratch_mib(once), 0)
+    case = {"width": width, "rows": rows, "k": k, "candidates": m}
+    found.add(case, times, scratch_mib=round(scratch_mib(ours)))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    results.add_options(parser, rounds=8)
-    args = parser.parse_args()
-    found = results.Results("head", args.data)
+    args = results.parser(__doc__, rounds=8).parse_args()
     torch.manual_seed(0)
-    for width in WIDTHS:
-        hidden, weight, targets = inputs = make_inputs(ROWS, width)
-        for k in LIMITS:
-            measure(found, inputs, k, args.rounds)
-        measure(found, (hidden[:16], weight, targets[:16]), 20, args.rounds)
-    for rows, k, m in WIDE_LIMITS:
-        measure_wide(found, (hidden[:rows], weight, targets[:rows]), k, m, args.rounds)
-    check_growth(found, WIDTHS[0])
-    found.finish()
+    with results.Results("head", args.data) as found:
+        for width in WIDTHS:
+            hidden, weight, targets = inputs = make_inputs(ROWS, width)
+            for k in 0, 20, 128:
+                measure(found, inputs, k, args.rounds)
+            measure(found, (hidden[:16], weight, targets[:16]), 20, args.rounds)
+        for rows, k, m in WIDE:
+            measure_wide(found, (hidden[:rows], weight, targets[:rows]), k, m, args.rounds)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import itertools
 import string
 import zlib
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -22,6 +23,24 @@ SHAPES = {
 
 def default_shape(name: str) -> str:
     return name if GPU else "tiny"
+
+
+@cache
+def _operands(shape: str, rows: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    width, mlp_width, depth, heads, kv_heads = SHAPES[shape]
+    draw = partial(torch.randn, device=DEVICE, dtype=torch.bfloat16)
+    attention = (width, 128 * (heads + 2 * kv_heads)), (128 * heads, width)
+    sizes = *attention, (width, 2 * mlp_width), (mlp_width, width), (width, VOCAB)
+    *layer, head = ((draw(rows, inner), draw(outer, inner) * 0.02) for inner, outer in sizes)
+    return [*layer * depth, head]
+
+
+def matmuls(_: object, shape: str, rows: int) -> None:
+    """Run the matmuls of a model's layers and head, in batches of SGLang's size, and no more."""
+    batch = min(rows, 8192)
+    for inputs, weight in _operands(shape, batch) * (rows // batch):
+        torch.mm(inputs, weight.T)
+    torch.get_device_module(DEVICE).synchronize()
 
 
 def write_model(

@@ -1,6 +1,5 @@
 """How long a large call holds up other routes, beside stock SGLang."""
 
-import argparse
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,9 @@ import httpx
 import numpy as np
 import orjson
 
-from bench import results
-from bench.models import VOCAB, default_shape, write_model
-from bench.paired import GPU, Figure, in_turns
-from bench.servers import launched
+from bench import engines, results
+from bench.models import VOCAB, write_model
+from bench.paired import GPU, in_turns
 
 IDS, TOP_K = np.random.default_rng(0).integers(VOCAB, size=3001).tolist(), 1024
 
@@ -47,18 +45,14 @@ def scored(url: str) -> tuple[float, list[float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--port", type=int, default=30000)
-    parser.add_argument("--flags", default="", help="further flags for the servers")
-    results.add_options(parser, rounds=6)
+    engines.add_options(parser := results.parser(__doc__, rounds=6), shape="0.6B")
     args = parser.parse_args()
-    found = results.Results("operation", args.data)
-    flags = f"--skip-tokenizer-init --load-format dummy --max-total-tokens 8000 {args.flags}"
+    options = {"skip_tokenizer_init": True, "load_format": "dummy"} | args.engine
     with tempfile.TemporaryDirectory() as folder:
-        model = write_model(Path(folder), default_shape("0.6B"))
+        model = write_model(Path(folder), args.shape)
         with (
-            launched(model, args.port, flags, SGLANG_EXT_DISABLE="1") as stock,
-            launched(model, args.port + 1, flags) as ours,
+            engines.server(model, stock=True, **options) as stock,
+            engines.server(model, stock=False, **options) as ours,
         ):
             calls = {
                 "stock, k=0": partial(lists, stock, 0),
@@ -70,10 +64,8 @@ def main() -> None:
             np.testing.assert_allclose(others, [expected] * 3, atol=0.15 if GPU else 1e-3)
             waits = {name: partial(lambda call: call()[0], call) for name, call in calls.items()}
             times = in_turns(waits, args.rounds)
-    found.add({"tokens": len(IDS) - 1, "k": TOP_K}, times)
-    for name in "/v1/logprobs", "our lists":
-        found.at_most(f"longest wait beside {name}, ms", Figure.of(times[name]), 250)
-    found.finish()
+    case = {"shape": args.shape, "tokens": len(IDS) - 1, "k": TOP_K}
+    results.Results("operation", args.data).add(case, times)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Block diffusion through the real Engine, beside stock SGLang's `LowConfidence`."""
 
-import argparse
 import asyncio
 import itertools
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +14,22 @@ import numpy as np
 
 from bench import engines, models, results
 from bench import remasking_probe as probe
-from bench.engines import Engine, generate
-from bench.paired import GPU, Times, in_turns, ratio
+from bench.engines import Worker, generate
+from bench.paired import GPU, Times, in_turns
 from sglang_ext.srt.layers.remasking import STRATEGIES
 
-BLOCK, LIMIT = 4, 1.35
+BLOCK = 4
 # Stock's prefill graphs would only delay its start: a diffusion model's prompt is read in blocks.
 OPTIONS: dict[str, Any] = {"max_running_requests": 128, "cuda_graph_backend_prefill": "disabled"}
+OURS, THEIRS = {"dllm_algorithm": "Remasking"}, {"dllm_algorithm": "LowConfidence"}
+SIDES: dict[str, dict[str, Any]] = {
+    "ours": OURS,
+    "stock": THEIRS,
+    "stock, --no-dllm-fdfo": THEIRS | {"dllm_fdfo": False},
+    "eager": OURS | {"cuda_graph_backend_decode": "disabled"},  # checked, and not timed
+}
+# Running ahead gains only with the prefix cache.
+SIDES_OF_PARTS: dict[str, dict[str, Any]] = {"ours": {**OURS, "disable_radix_cache": False}}
 KEYS = {"dynamic_threshold": 0.95, "return_unmask_steps": True}  # the threshold is stock's
 STOCK: dict[str, Any] = {"temperature": 0}
 GREEDY = {"temperature": 0, "custom_params": KEYS}
@@ -78,7 +87,7 @@ class Variant:
     """
 
     def __init__(
-        self, engine: Engine, work: Work, form: dict[str, Any], without: str = "", wording: int = 0
+        self, engine: Worker, work: Work, form: dict[str, Any], without: str = "", wording: int = 0
     ) -> None:
         self.engine, self.form, self.without = engine, form, without
         self.job = partial(decode, work=work, wording=wording, form=form)
@@ -88,7 +97,7 @@ class Variant:
     def __call__(self) -> float:
         engine = self.engine
         if self.form is not STOCK:
-            engine.result(partial(probe.call, method="switch", without=self.without), bool)
+            engine.result(partial(probe.call, method="switch", without=self.without))
         engine.result(probe.passes, dict)
         ms, found = engine.run(partial(self.job, seed=len(self.seen["traces"])), traces)
         for name, value in (engine.result(probe.passes, dict) | {"traces": found}).items():
@@ -123,13 +132,13 @@ def agreement(one: Variant, other: Variant, tokens: int) -> float:
 
 
 def beside_stock(
-    found: results.Results, case: results.Case, work: Work, named: dict[str, Engine], rounds: int
+    found: results.Results, case: results.Case, work: Work, named: dict[str, Worker], rounds: int
 ) -> None:
-    variants = {name: Variant(each, work, STOCK) for name, each in named.items() if name != "ours"}
+    variants = {name: Variant(each, work, STOCK) for name, each in named.items() if "stock" in name}
     if not work.spread:  # sharp attention makes a tie of nearly any rounding
         greedy = Variant(named["ours"], work, GREEDY)
         for name, variant in variants.items():
-            found.at_least(f"{case}: tokens as {name}'s", agreement(greedy, variant, BLOCK), 0.75)
+            found.check(f"{case}: tokens as {name}'s", agreement(greedy, variant, BLOCK), 0.75)
     ours = Variant(named["ours"], work, SAMPLED)
     variants = {"ours": ours} | variants
     times: Times = {"our passes": []} | in_turns(variants, rounds)
@@ -140,13 +149,12 @@ def beside_stock(
         for key in ("passes", "rows", "device")
     }
     found.add(case, times, **each, rows_per_needed=ours.waste(), steps=shares.round(3).tolist())
-    found.at_most(f"{case}: wall over device time", ratio(times, "ours", "our passes"), LIMIT)
     if work.spread and GPU:
-        found.at_least(f"{case}: the share of the rarest count of steps", shares.min(), 0.02)
+        found.check(f"{case}: the share of the rarest count of steps", shares.min(), 0.02)
 
 
 def parts(
-    found: results.Results, case: results.Case, work: Work, ours: Engine, rounds: int
+    found: results.Results, case: results.Case, work: Work, ours: Worker, rounds: int
 ) -> None:
     """What each kernel and each part of the loop is worth."""
     variants = {
@@ -167,48 +175,38 @@ def alone(engine: Any, strategy: str) -> Replies:
     return [engine.generate(input_ids=prompt, sampling_params=form) for prompt in prompts]
 
 
-def check_graphs(found: results.Results, ours: Engine, eager: Engine) -> None:
-    ours.result(partial(probe.call, method="switch", without=None), bool)
+def check_graphs(found: results.Results, ours: Worker, eager: Worker) -> None:
+    ours.result(partial(probe.call, method="switch", without=None))
     for strategy in STRATEGIES:
         a, b = (each.result(partial(alone, strategy=strategy), traces) for each in (ours, eager))
-        print(f"{strategy}: tokens and steps {'equal' if a == b else 'differ'} without graphs")
-        found.at_least(f"{strategy}: replies equal without graphs", a == b, 1)
+        found.check(f"{strategy}: replies equal without graphs", a == b, 1)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    results.add_options(parser, rounds=6)
+    parser = results.parser(__doc__, rounds=6)
     engines.add_options(parser, shape="1.7B")
-    parser.add_argument("--no-stock", action="store_true", help="start only our engines")
+    parser.add_argument("--parts", action="store_true", help="time ours without each of its parts")
     args = parser.parse_args()
-    found, worth = (results.Results(name, args.data) for name in ("remasking", "remasking_parts"))
-    sides: dict[str, dict[str, Any]] = {"ours": {"dllm_algorithm": "Remasking"}}
-    if not args.no_stock:
-        sides["stock"] = {"dllm_algorithm": "LowConfidence"}
-        sides["stock, --no-dllm-fdfo"] = sides["stock"] | {"dllm_fdfo": False}
+    found = results.Results("remasking_parts" if args.parts else "remasking", args.data)
     works = [Work(1), Work(64), Work(128), Work(96, True)] if GPU else [Work(2), Work(3, True)]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         model = models.write_model(Path(folder), args.shape, architecture="SDARForCausalLM")
-
-        def start(side: str, **more: Any) -> Engine:
-            options = OPTIONS | sides[side] | more | args.engine
-            return stack.enter_context(Engine(model, side != "ours", probe.install, **options))
-
-        named = {
-            cache: {side: start(side, disable_radix_cache=not cache) for side in sides}
-            for cache in (False, True)
-        }
-        ours, eager = named[False]["ours"], start("ours", cuda_graph_backend_decode="disabled")
-        everyone = [eager, *named[False].values(), *named[True].values()]
+        stack.enter_context(found)
+        sides = {}
+        for name, own in (SIDES_OF_PARTS if args.parts else SIDES).items():
+            options = OPTIONS | own | args.engine
+            worker = Worker(engines.engine, model, "stock" in name, probe.install, **options)
+            sides[name] = stack.enter_context(worker)
         for work in works:
-            for engine in everyone:
-                engine.result(partial(probe.call, method="weights", spread=work.spread), bool)
-            case = {"shape": args.shape, "sglang": ours.release()} | work._asdict()
-            for cache, each in named.items():
-                beside_stock(found, case | {"cache": cache}, work, each, args.rounds)
-            parts(worth, case | {"cache": True}, work, named[True]["ours"], args.rounds)
-        check_graphs(found, ours, eager)
-    found.finish()
+            for engine in sides.values():
+                engine.result(partial(probe.call, method="weights", spread=work.spread))
+            case = {"shape": args.shape, "sglang": version("sglang")} | work._asdict()
+            if args.parts:
+                parts(found, case | {"cache": True}, work, sides["ours"], args.rounds)
+            else:
+                beside_stock(found, case, work, sides, args.rounds)
+        if not args.parts:
+            check_graphs(found, sides["ours"], sides["eager"])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The denoising step alone on a GPU, beside one read of the logits, its twin and FlashInfer."""
 
-import argparse
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,17 +8,17 @@ import torch
 from torch import Tensor
 
 from bench import results
-from bench.paired import DEVICE, in_turns, ratio, timed
+from bench.paired import DEVICE, in_turns, timed
 from sglang_ext.srt.layers.remasking import STRATEGIES, Settings, Unmasker, reference
 from sglang_ext.srt.layers.remasking.settings import upload
 
 REQUESTS, BLOCK, VOCAB, MASK_ID = 128, 4, 151936, 151669
-# A batch's (top_k, top_p) pairs, and the most reads of the logits that its step may cost.
-MIXES: dict[str, tuple[list[tuple[int, float]], int]] = {
-    "greedy": ([(1, 1.0)], 3),
-    "mixed, no top-p": ([(1, 1.0), (0, 1.0), (20, 1.0), (50, 1.0), (1000, 1.0)], 3),
-    "mixed, with top-p": ([(1, 1.0), (0, 1.0), (50, 0.9), (0, 0.95), (0, 0.8)], 6),
-    "top-p alone": ([(0, 0.95), (0, 0.9), (0, 0.5)], 6),
+# The (top_k, top_p) pairs of a batch.
+MIXES = {
+    "greedy": [(1, 1.0)],
+    "mixed, no top-p": [(1, 1.0), (0, 1.0), (20, 1.0), (50, 1.0), (1000, 1.0)],
+    "mixed, with top-p": [(1, 1.0), (0, 1.0), (50, 0.9), (0, 0.95), (0, 0.8)],
+    "top-p alone": [(0, 0.95), (0, 0.9), (0, 0.5)],
 }
 
 
@@ -71,8 +70,7 @@ def flashinfer(logits: Tensor, requests: list[Settings]) -> Callable[[], object]
 
 
 def compare(found: results.Results, kind: str, logits: Tensor, mix: str, rounds: int) -> None:
-    filters, limit = MIXES[mix]
-    requests = make_requests(filters)
+    requests = make_requests(MIXES[mix])
     table, tokens = upload(requests, logits.device), torch.full((REQUESTS, BLOCK), MASK_ID).cuda()
     positions = torch.arange(BLOCK, device=DEVICE).repeat(REQUESTS, 1)
     masked, steps = tokens == MASK_ID, torch.zeros(REQUESTS, dtype=torch.int64, device=DEVICE)
@@ -92,24 +90,20 @@ def compare(found: results.Results, kind: str, logits: Tensor, mix: str, rounds:
         "FlashInfer": timed(flashinfer(logits, requests), calls=10),
         "PyTorch twin": timed(twin, calls=2),
     }
-    found.add({"logits": kind, "filters": mix}, times := in_turns(runs, rounds))
+    found.add({"logits": kind, "filters": mix}, in_turns(runs, rounds))
     # Values that differ in their last bit may change places, so a few requests may differ.
-    found.at_least(f"{kind}, {mix}: requests that agree", agreed, REQUESTS - 3)
-    found.at_most(f"{kind}, {mix}: ours / one read", ratio(times, "ours", "one read"), limit)
+    found.check(f"{kind}, {mix}: requests that agree", agreed, REQUESTS - 3)
 
 
 def main() -> None:
     """Time the first step of a block, where every position is masked."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    results.add_options(parser, rounds=8)
-    args = parser.parse_args()
-    found = results.Results("remasking_step", args.data)
+    args = results.parser(__doc__, rounds=8).parse_args()
     torch.manual_seed(0)
-    for kind in "peaked", "flat":
-        logits = make_logits(kind == "peaked")
-        for mix in MIXES:
-            compare(found, kind, logits, mix, args.rounds)
-    found.finish()
+    with results.Results("remasking_step", args.data) as found:
+        for kind in "peaked", "flat":
+            logits = make_logits(kind == "peaked")
+            for mix in MIXES:
+                compare(found, kind, logits, mix, args.rounds)
 
 
 if __name__ == "__main__":

@@ -14,12 +14,13 @@ DATA = Path(__file__).parents[2] / "docs" / "data"
 Case = dict[str, Any]
 
 
-def add_options(parser: argparse.ArgumentParser, rounds: int | None = None) -> None:
+def parser(description: str, rounds: int | None = None) -> argparse.ArgumentParser:
+    """Return a parser with the options that all benchmarks share."""
+    made = argparse.ArgumentParser(description=description)
     if rounds:
-        parser.add_argument("--rounds", type=int, default=rounds, help="(default: %(default)s)")
-    parser.add_argument(
-        "--data", type=Path, metavar="FOLDER", help="write the runs here, such as docs/data"
-    )
+        made.add_argument("--rounds", type=int, default=rounds, help="(default: %(default)s)")
+    made.add_argument("--data", type=Path, metavar="FOLDER", help="store the runs, as in docs/data")
+    return made
 
 
 def load(name: str, folder: Path = DATA) -> list[Case]:
@@ -28,11 +29,11 @@ def load(name: str, folder: Path = DATA) -> list[Case]:
 
 
 class Results:
-    """Prints and stores each case, and collects the targets that are missed."""
+    """Prints and stores each case. The block that it opens fails at its end if a check did."""
 
     def __init__(self, name: str, folder: Path | None) -> None:
         self.name, self.folder = name, folder
-        self.misses: list[str] = []
+        self.failures: list[str] = []
         self.setting = {"device": torch.cuda.get_device_name() if GPU else "CPU"}
         self.setting |= {package: version(package) for package in ("torch", "triton")}
 
@@ -49,18 +50,15 @@ class Results:
             lines = (json.dumps(line) + "\n" for line in [*kept, new])
             (self.folder / f"{self.name}.jsonl").write_text("".join(lines))
 
-    def at_most(self, name: str, value: float | Figure, limit: float) -> None:
-        """A figure misses only if all of its interval does."""
-        if isinstance(value, Figure) and value.median > limit and not value.low > limit:
-            print(f"  {name}: {value} is above {limit}, within the noise")
-        elif not (value.median if isinstance(value, Figure) else value) <= limit:
-            self.misses.append(f"{name}: {value}, above {limit}")
+    def check(self, what: str, value: float, least: float = 0, most: float = float("inf")) -> None:
+        """For results that must agree. Times have no limits, since they depend on the machine."""
+        if not least <= value <= most:
+            self.failures.append(f"{what}: {value} is not between {least} and {most}")
+            print(self.failures[-1])
 
-    def at_least(self, name: str, value: float, limit: float) -> None:
-        if not value >= limit:
-            self.misses.append(f"{name}: {value}, below {limit}")
+    def __enter__(self) -> "Results":
+        return self
 
-    def finish(self) -> None:
-        if self.misses:
-            raise SystemExit("\nMissed:\n" + "\n".join(self.misses))
-        print("\nEvery check holds.")
+    def __exit__(self, error: object, *_: object) -> None:
+        if self.failures and not error:
+            raise SystemExit("\n".join(["These checks failed:", *self.failures]))

@@ -1,93 +1,74 @@
-"""Scoring 32 x 1,024 tokens through the real Engine, beside plain prefill and stock SGLang."""
+"""Scoring through real Engines and servers, beside its floors and stock SGLang.
 
-import argparse
-import base64
+The workloads: documents, short_items, hidden_states, and short_rows for the command.
+"""
+
 import tempfile
-from functools import partial
+from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from bench import engines, models, results, workloads
+from bench.engines import Worker
+from bench.paired import in_turns, ratio
+from bench.workloads import Trial
 
-from bench import engines, models, results
-from bench.engines import Engine, generate
-from bench.paired import GPU, in_turns, ratio
-from sglang_ext import score
-
-IDS = np.random.default_rng(0).integers(models.THINK, size=(32, 1024) if GPU else (4, 64)).tolist()
-FLAT = {"return_flat_raw_top_logprobs": True, "return_flat_raw_top_logprobs_b64": True}
-TOP_K, CHECKED = 20, 4
-# The most time that `score` may take at this k, over plain prefill.
-LIMITS = {"0.6B": 1.3, "8B": 1.1}
+BASELINE = ", baseline"
+ON_ENGINES = {
+    "documents": workloads.documents,
+    "short_items": workloads.short_items,
+    "hidden_states": workloads.hidden_states,
+}
 
 
-def prefill(engine: Any, count: int = len(IDS), **asked: bool) -> Any:
-    sampling = {"max_new_tokens": 1, "temperature": 0}
-    return generate(engine, input_ids=IDS[:count], sampling_params=sampling, **asked)
-
-
-def native(engine: Any, k: int, **form: bool) -> Any:
-    return generate(
-        engine, input_ids=IDS, sampling_params={"max_new_tokens": 0, "temperature": 0},
-        return_logprob=True, logprob_start_len=0, top_logprobs_num=k, **form,
-    )  # fmt: skip
-
-
-def scored(engine: Any, count: int = len(IDS), **asked: Any) -> Any:
-    items = [{"context": ids[:1], "continuation": ids[1:]} for ids in IDS[:count]]
-    return score(engine, items, **asked)
-
-
-def values(replies: list[Any]) -> np.ndarray:
-    """The first items' logprobs, and then their top logprobs, whichever form they came in."""
-
-    def table(reply: Any) -> np.ndarray:
-        if not isinstance(reply, dict):
-            return np.column_stack([reply.logprobs, *filter(np.ndim, [reply.top_logprobs])])
-        meta = reply["meta_info"]
-        own = [entry[0] for entry in meta["input_token_logprobs"][1:]]
-        if flat := meta.get("input_top_logprobs_val_flat_b64"):
-            return np.c_[own, np.frombuffer(base64.b64decode(flat), "f4").reshape(len(own), -1)]
-        rows = meta.get("input_top_logprobs", [None])[1:] or [[]] * len(own)
-        return np.c_[own, [[entry[0] for entry in row] for row in rows]]
-
-    return np.stack([table(reply) for reply in replies[:CHECKED]])
-
-
-def measure(found: results.Results, shape: str, stock: Engine, ours: Engine, rounds: int) -> None:
-    jobs: dict[str, tuple[Engine, engines.Job]] = {
-        "stock, flat, k=20": (stock, partial(native, k=TOP_K, **FLAT)),
-        "stock, k=0": (stock, partial(native, k=0)),
-        "score, k=0": (ours, partial(scored, top_k=0)),
-        "score, k=20": (ours, partial(scored, top_k=TOP_K)),
-        "our lists, k=20": (ours, partial(native, k=TOP_K)),
-    }
-    expected, *others = (engine.result(job, values) for engine, job in jobs.values())
-    for table in others:  # stock rounds logits to bf16
-        np.testing.assert_allclose(table, expected[..., : table.shape[-1]], atol=0.25)
-    plain = stock.timed(prefill)
-    plain()
-    runs = {"prefill": plain, "prefill again": plain}
-    times = in_turns(runs | {name: e.timed(job) for name, (e, job) in jobs.items()}, rounds)
-    found.add({"shape": shape, "sglang": ours.release()}, times, tokens=int(np.size(IDS)))
-    if shape in LIMITS:
-        found.at_most("score / prefill", ratio(times, "score, k=20", "prefill"), LIMITS[shape])
+def measure(found: results.Results, trial: Trial, sides: dict[str, Worker], rounds: int) -> None:
+    """A baseline repeats each of our variants whose results are checked."""
+    variants = {}
+    for name, variant in trial.variants.items():
+        variants[name] = variant
+        if "baseline" in sides and variant.side == "ours" and variant.digest:
+            variants[name + BASELINE] = variant._replace(side="baseline", like=name)
+    tables = {name: sides[v.side].result(v.job, v.digest) for name, v in variants.items()}
+    for name, variant in variants.items():
+        if variant.like:
+            distance = trial.distance(tables[name], tables[variant.like])
+            found.check(f"{trial.case}: {name} against {variant.like}", distance, most=trial.most)
+    times = in_turns({name: sides[v.side].timed(v.job) for name, v in variants.items()}, rounds)
+    found.add(trial.case, times, sglang=version("sglang"))
+    for name in (name for name in times if name + BASELINE in times):
+        print(f"  {name}, over the baseline's time: {ratio(times, name, name + BASELINE)}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    results.add_options(parser, rounds=10)
+    parser = results.parser(__doc__, rounds=8)
+    parser.add_argument("workloads", nargs="+", choices=[*ON_ENGINES, "short_rows"])
     engines.add_options(parser, shape="0.6B")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="another checkout to time")
+    parser.add_argument("--lambada", type=Path, metavar="FILE", help="the text for short_rows")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="for short_rows")
     args = parser.parse_args()
-    found = results.Results("scoring", args.data)
-    with tempfile.TemporaryDirectory() as folder:
-        model = models.write_model(Path(folder), args.shape)
-        with (
-            Engine(model, True, **args.engine) as stock,
-            Engine(model, False, **args.engine) as ours,
-        ):
-            measure(found, args.shape, stock, ours, args.rounds)
-    found.finish()
+    if (served := "short_rows" in args.workloads) and (args.workloads[1:] or not args.lambada):
+        parser.error("short_rows runs alone, and needs --lambada")
+    checkouts = {"ours": engines.CHECKOUT, "stock": not served and engines.CHECKOUT}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if served:
+            model = models.write_checkpoint(folder / "model", args.shape, args.tokenizer)
+            trials = {"short_rows": workloads.short_rows(args.shape, args.lambada, model, folder)}
+        else:
+            model = models.write_model(folder, args.shape)
+            trials = {name: ON_ENGINES[name](args.shape) for name in args.workloads}
+        sides = {}
+        for side, checkout in (checkouts | {"baseline": args.baseline}).items():
+            if checkout:
+                start, stock = engines.server if served else engines.engine, side == "stock"
+                options = {"enable_return_hidden_states": stock and "hidden_states" in trials}
+                worker = Worker(start, model, stock, checkout=checkout, **options | args.engine)
+                sides[side] = stack.enter_context(worker)
+        for name, each in trials.items():
+            found = stack.enter_context(results.Results(name, args.data))
+            for trial in each:
+                measure(found, trial, sides, args.rounds)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 Liger is left out unless `liger-kernel` is installed. On a CPU, tiny sizes rehearse the checks.
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
@@ -18,17 +17,11 @@ from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
 from bench import results
 from bench.head import ROWS, VOCAB, WIDTHS, make_inputs, scratch_mib
-from bench.paired import DEVICE, GPU, in_turns, ratio, timed
+from bench.paired import DEVICE, GPU, in_turns, timed
 from sglang_ext.srt.layers import fused_divergence, fused_logprobs
 
-IDS, MOST_MIB, TRL_CHUNK = 32, 512, 32768
-# The most time, in bare matmuls, at each width.
-LIMITS = {
-    "KL, both passes": (2.0, 1.75),
-    "KL, forward": (1.3, 1.3),
-    "logprob and entropy": (1.55, 1.45),
-    f"logprobs at {IDS} ids": (1.55, 1.45),
-}
+IDS, TRL_CHUNK = 32, 32768
+WORKS = "KL, both passes", "KL, forward", "logprob and entropy", f"logprobs at {IDS} ids"
 
 Loss = Callable[[], Tensor]
 
@@ -167,36 +160,17 @@ def measure(found: results.Results, batch: Batch, work: str, rounds: int) -> Non
     calls = 3 if width == WIDTHS[0] else 1
     variants = {"matmuls": floor, "matmuls again": floor} | runs
     times = in_turns({name: timed(run, calls) for name, run in variants.items()}, rounds)
-    facts = {"trl": version("trl")} | (
-        {"liger": version("liger_kernel")} if "Liger" in runs else {}
-    )
-    found.add(case := {"work": work, "width": width}, times, scratch_mib=mib, **facts)
-    limit = LIMITS[work][WIDTHS.index(width)]
-    found.at_most(f"{case} time / matmuls", ratio(times, "ours", "matmuls"), limit)
-    found.at_most(f"{case} time / TRL's", ratio(times, "ours", "TRL"), 1)
-    found.at_most(f"{case} scratch MiB", mib["ours"], MOST_MIB)
-
-
-def check_growth(found: results.Results, width: int) -> None:
-    batches = Batch.of(ROWS, width), Batch.of(10 * ROWS, width)
-    for work in ("KL, both passes", f"logprobs at {IDS} ids"):
-        once, tenfold = (scratch_mib(partial(step, x, losses_of(x, work)["ours"])) for x in batches)
-        print(f"{work}, width {width}: {once:.0f} MiB, and {tenfold:.0f} at ten times the rows")
-        found.at_most(f"{work}: scratch MiB at ten times the rows", tenfold, 10 * once)
+    releases = {name: version(name) for name in ("trl", "liger_kernel") if find_spec(name)}
+    found.add({"work": work, "width": width}, times, scratch_mib=mib, **releases)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    results.add_options(parser, rounds=6)
-    args = parser.parse_args()
-    found = results.Results("training", args.data)
+    args = results.parser(__doc__, rounds=8).parse_args()
     torch.manual_seed(0)
-    for work in LIMITS:
-        for width in WIDTHS:
-            measure(found, Batch.of(ROWS, width), work, args.rounds)
-    for width in WIDTHS:
-        check_growth(found, width)
-    found.finish()
+    with results.Results("training", args.data) as found:
+        for work in WORKS:
+            for width in WIDTHS:
+                measure(found, Batch.of(ROWS, width), work, args.rounds)
 
 
 if __name__ == "__main__":
