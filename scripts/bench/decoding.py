@@ -19,7 +19,7 @@ PROMPT_TOKENS, NEW_TOKENS = 16, 64 if GPU else 8
 TOP_K, SCALE = 20, 1.5
 # bfloat16 logits of up to 16 lie 1/16 apart. Guidance doubles that error, in both tokens.
 TOLERANCE = 0.3 if GPU else 1e-3
-OPTIONS = {"reasoning_parser": "qwen3", "enable_custom_logit_processor": True}
+OPTIONS: dict[str, Any] = {"reasoning_parser": "qwen3", "enable_custom_logit_processor": True}
 # This puts a grammar on every request, so it gets an Engine of its own.
 STRICT = {"enable_strict_thinking": True}
 FORMS = {

@@ -38,7 +38,7 @@ def largest_gap(table: np.ndarray, expected: np.ndarray) -> float:
 class Trial(NamedTuple):
     case: Case
     variants: dict[str, Variant]  # the floor comes first
-    distance: Callable[[np.ndarray, np.ndarray], float] = largest_gap
+    distance: Callable[[np.ndarray, np.ndarray], Any] = largest_gap
     most: float = 0.25  # stock rounds logits to bf16
 
 
@@ -49,7 +49,7 @@ class Items(NamedTuple):
 
     @lru_cache(2)  # noqa: B019 - so that no timed run makes them
     def drawn(self) -> list[dict[str, list[int]]]:
-        draw = partial(np.random.default_rng(0).integers, models.THINK)
+        draw: Any = partial(np.random.default_rng(0).integers, models.THINK)
         return [
             {"context": context, "continuation": draw(size=length).tolist()}
             for context in draw(size=(self.contexts, self.shared + 1)).tolist()
