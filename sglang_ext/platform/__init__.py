@@ -13,7 +13,7 @@ _WARNED = "SGLANG_EXT_WARNED_OF_CPU"  # SGLang's other processes inherit it
 
 
 def activate() -> str | None:
-    """The platform's class, or None wherever SGLang has an accelerator or its own CPU engine."""
+    """Return the platform's class name, or None if SGLang has an accelerator or a CPU engine."""
     import torch
 
     if compat.mismatch():
@@ -33,7 +33,7 @@ def activate() -> str | None:
 
 
 def _has_nvidia_card() -> bool:
-    """The PCI bus lists a card even when its driver does not load."""
+    """Whether the PCI bus lists an NVIDIA card, as it does even when the driver fails to load."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     cards = (((card / "vendor"), (card / "class")) for card in PCI_DEVICES.glob("*"))

@@ -21,7 +21,7 @@ def forward_extend(
     forward_batch: Any,
     save_kv_cache: bool = True,
 ) -> Tensor:
-    """A verify step's drafts follow `seq_lens`, and see what their request's mask allows."""
+    """Return the attention of a verify step's drafts, each under its request's tree mask."""
     if not forward_batch.forward_mode.is_target_verify():
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache)
     if save_kv_cache:
@@ -74,7 +74,7 @@ class _DraftSteps:
         self.attn_backends = [_DraftStep(runner, step + 1) for step in range(steps - 1)]
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        """These backends read the batch itself, and plan nothing."""
+        """Do nothing: the backends read the batch itself."""
 
 
 def draft_steps(original: object, factory: Any) -> _DraftSteps | None:
@@ -83,4 +83,4 @@ def draft_steps(original: object, factory: Any) -> _DraftSteps | None:
 
 
 def draft_extend(original: object, factory: Any) -> None:
-    """With None, the draft model extends through its ordinary backend."""
+    """Return None, so that the draft model extends through its ordinary backend."""

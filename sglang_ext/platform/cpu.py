@@ -22,7 +22,7 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
 
     def prepare_sglang(self) -> None:
-        """What must hold before the modules that we hook are imported, in every process."""
+        """Adapt SGLang to the CPU. Every process calls this before it imports a hooked module."""
         from sglang.srt.layers import linear, logits_processor
         from sglang.srt.server_args import add_deterministic_attention_backend_choices
 

@@ -1,4 +1,4 @@
-"""A request's own `input_embeds`, which SGLang 0.5.23 makes bfloat16 whatever the model's type."""
+"""Casts a request's `input_embeds` to the model's type. SGLang 0.5.23 always makes them bf16."""
 
 from collections.abc import Callable
 from typing import Any

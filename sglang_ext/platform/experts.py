@@ -1,4 +1,4 @@
-"""LLaDA2 leaves the scaling of its routed experts to their kernel, and the CPU's does not scale."""
+"""Scales LLaDA2's routed experts. The model leaves that to a kernel, and the CPU's omits it."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,7 @@
 """SGLang's PyTorch LoRA backend, without pinned memory and with a right `lm_head`.
 
-The head sees fewer rows than the other layers. That backend routes it by the full batch all the
-same, which mixes up the requests' adapters.
+The head sees fewer rows than the other layers. SGLang's backend still assigns adapters to its rows
+as if it saw the full batch, which mixes up the requests' adapters.
 """
 
 import dataclasses

@@ -19,9 +19,8 @@ def keep_top_k(probs: Tensor, top_ks: Tensor) -> Tensor:
 def keep_top_p(probs: Tensor, top_ps: Tensor) -> Tensor:
     """Renormalise each row over the fewest tokens whose probability reaches its p."""
     ranked, order = probs.sort(descending=True, stable=True)
-    return _keep(
-        ranked, order, (ranked.cumsum(1) - ranked < top_ps[:, None]) | (top_ps[:, None] >= 1)
-    )
+    kept = (ranked.cumsum(1) - ranked < top_ps[:, None]) | (top_ps[:, None] >= 1)
+    return _keep(ranked, order, kept)
 
 
 def _keep(ranked: Tensor, order: Tensor, kept: Tensor) -> Tensor:
@@ -32,7 +31,7 @@ def _keep(ranked: Tensor, order: Tensor, kept: Tensor) -> Tensor:
 def hash_positions(
     original: object, seed: Tensor, positions: Tensor, col_indices: Tensor
 ) -> Tensor:
-    """Uniform 32-bit words [rows, columns], which depend on a row's seed and position alone."""
+    """Return uniform 32-bit words [rows, columns] from each row's seed and position alone."""
     width = int(col_indices.max()) + 1
     keys = torch.stack([seed.long(), positions.long()], 1).numpy().view(np.uint64)
     rows = [np.random.default_rng(key).integers(2**32, size=width, dtype=np.uint32) for key in keys]

@@ -59,4 +59,4 @@ def accepted(original: object, accept_index: Tensor, slots: Tensor, out: Tensor,
 
 
 def skip_copy_kernel(original: object, pool: object) -> None:
-    """The pool moves KV with PyTorch here, so it has no kernel to warm."""
+    """Do nothing: here the pool moves KV with PyTorch, and has no kernel to warm up."""

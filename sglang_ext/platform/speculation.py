@@ -46,7 +46,7 @@ def build_chain(
     nodes: int,
     mask_mode: Any,
 ) -> None:
-    """A draft model's chain. `mask` holds a flat [nodes, length + nodes] mask per request."""
+    """Fill the links of a chain of drafts, and each request's flat `mask` [n, length + n]."""
     chain = torch.ones(len(lengths), nodes, nodes, dtype=torch.bool).tril()
     link_tree(chain, lengths, positions, rows, first_child, next_sibling, len(lengths), nodes)
     masks = [chain.new_ones(nodes, n + nodes).tril(n).flatten() for n in lengths.tolist()]
@@ -93,10 +93,10 @@ def verify_sampled(
     drawn = torch.searchsorted(running, uniform_samples[..., None] * running[..., -1:], right=True)
     verify_greedy(
         None,
-        **{
-            name: call[name]
-            for name in ("predicts", "accept_index", "accept_token_num", "candidates")
-        },
+        predicts=call["predicts"],
+        accept_index=call["accept_index"],
+        accept_token_num=call["accept_token_num"],
+        candidates=call["candidates"],
         retrieve_index=retrive_index,
         retrieve_next_token=call["retrive_next_token"],
         retrieve_next_sibling=call["retrive_next_sibling"],
@@ -107,5 +107,5 @@ def verify_sampled(
 def bonus_tokens(
     original: object, tokens: Tensor, lengths: Tensor, out: Tensor, stride: int, requests: int
 ) -> None:
-    """Each request's last accepted token."""
+    """Fill `out` with each request's last accepted token."""
     out.copy_(tokens.view(requests, stride)[torch.arange(requests), lengths - 1])

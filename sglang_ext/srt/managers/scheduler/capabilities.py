@@ -71,7 +71,7 @@ class Capabilities:
         slots = scheduler.max_total_num_tokens - 2 * scheduler.page_size
         roomy = scheduler.max_req_len >= window - 1 and slots > window
         return cls(
-            logprob_conflict=first_conflict(conflicts) or _own_head(runner.model),
+            logprob_conflict=first_conflict(conflicts) or _head_conflict(runner.model),
             output_conflict=first_conflict(samplers | exact),
             guidance_conflict=first_conflict(decoding_pairs),
             guided_scoring_conflict=first_conflict(pairs),
@@ -86,8 +86,8 @@ def first_conflict(conditions: dict[str, bool]) -> str | None:
     return next((name for name, holds in conditions.items() if holds), None)
 
 
-def _own_head(model: nn.Module) -> str | None:
-    """We hook SGLang's own class, whose method a subclass need not call."""
+def _head_conflict(model: nn.Module) -> str | None:
+    """Return a conflict if the model's own processor may bypass the method that we hook."""
     for module in model.modules():
         if isinstance(module, LogitsProcessor):
             kind = type(getattr(module, "input_logprob_processor", None))

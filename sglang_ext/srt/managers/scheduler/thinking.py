@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def accept(req: Req, conflict: str | None) -> str | None:
-    """Take a request's budget, or say why it fails."""
+    """Set up a request's budget. Return why it is refused, or None."""
     state, asked = req.ext_state, req.ext_state.asked.budget
     if conflict and not asked.optional:
         return f"{asked.key} cannot be combined with {conflict}"
@@ -31,13 +31,13 @@ def accept(req: Req, conflict: str | None) -> str | None:
 
 
 class Budgets:
-    """`jobs` are those of `BudgetTable`, and `fresh` has the words of each slot that starts now."""
+    """A batch's budgets: `jobs` for `BudgetTable`, and the words of each `fresh` slot."""
 
     def __init__(self, table: BudgetTable) -> None:
         self.table = table
         self.jobs: list[tuple[int, int, int]] = []
         self.fresh: dict[int, np.ndarray] = {}
-        self.watched: list[Req] = []  # those that decode, and asked us to end their loops
+        self.watched: list[Req] = []  # decoding requests that asked us to end their loops
         self._uploaded: dict[int, Tensor] = {}  # the jobs, by the nodes that a request has
 
     @classmethod
@@ -60,7 +60,7 @@ class Budgets:
         return budgets if budgets.jobs else None
 
     def cut_loops(self) -> list[Result]:
-        """Call it before the step's `force`. Only its result says where in the output it falls."""
+        """Cut looping blocks, before the step's `force`. Return a result that notes where."""
         reqs = [req for req in self.watched if req.ext_state.loops.loops(req.output_ids)]
         if not reqs:
             return []
@@ -82,7 +82,7 @@ class Budgets:
         self.table.commit(self._jobs(nodes), accept_index, lengths)
 
     def _jobs(self, nodes: int) -> Tensor:
-        """Made at first use, which is on the stream of the forward pass."""
+        """Return the jobs on the device, uploaded at first use: on the forward pass's stream."""
         if nodes not in self._uploaded:
             jobs = np.array(self.jobs) * [1, 1, nodes]
             self._uploaded[nodes] = to_device(jobs, self.table.words.device)
@@ -90,7 +90,7 @@ class Budgets:
 
 
 def _words(req: Req) -> np.ndarray:
-    """Built anew, a slot keeps nothing of a retracted step or a former request."""
+    """Return a slot's words, built anew: nothing stays of a retracted step or a former request."""
     asked, watch, output = req.ext_state.asked.budget, req.ext_state.loops, req.output_ids
     rules = asked.rules()
     if watch is None:

@@ -52,6 +52,7 @@ def run(runtime: Runtime) -> None:
 
 
 def _failure(warm_up: Callable[[], None], consequence: str) -> str | None:
+    """Run `warm_up`, and return the cause for its feature's refusals if it fails."""
     try:
         warm_up()
     except Exception:
@@ -61,8 +62,9 @@ def _failure(warm_up: Callable[[], None], consequence: str) -> str | None:
 
 
 def _on_any_rank(causes: dict[str, Any]) -> dict[str, Any]:
-    """All ranks must treat a request alike. An elastic one may start while the others serve."""
+    """Return each cause that any rank has, since all ranks must treat a request alike."""
     world = get_world_group()
+    # An elastic rank may start while the others serve, and so cannot ask them.
     if world.world_size == 1 or get_exec().moe.elastic_ep_backend:
         return causes
     ranks = world.all_gather_object(causes)

@@ -1,4 +1,4 @@
-"""Bringing a pair in: whether it can ever run, its shadow, and one pass of SGLang's admission."""
+"""Admission of a guided pair: checking that it can run, making its shadow, and adding both."""
 
 from array import array
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from sglang_ext.srt.managers.scheduler.req_state import ExtState, LogprobState, 
 
 
 def is_scored(leader: Req) -> bool:
-    """A scored pair only prefills, so its halves never need to be there at the same time."""
+    """Whether the pair is only scored. It then never needs both halves in memory at once."""
     return leader.ext_state.is_item
 
 
@@ -29,13 +29,10 @@ def negative_ids(leader: Req) -> list[int]:
 
 
 def accept(req: Req, scheduler: Scheduler, capabilities: Capabilities) -> str | None:
-    """Mark a request as guided and cap its output to what both halves fit, or say why it fails."""
+    """Mark a request as guided, and cap its output to fit. Return why it is refused, or None."""
     scored, sampling = is_scored(req), req.sampling_params
-    if (
-        conflict := capabilities.guided_scoring_conflict
-        if scored
-        else capabilities.guidance_conflict
-    ):
+    conflict = capabilities.guided_scoring_conflict if scored else capabilities.guidance_conflict
+    if conflict:
         return f"guidance_scale cannot be combined with {conflict}"
     length = len(_shadow_ids(req))
     limit = capabilities.max_scored_tokens if scored else scheduler.max_req_input_len - 1
@@ -48,9 +45,8 @@ def accept(req: Req, scheduler: Scheduler, capabilities: Capabilities) -> str | 
                 f"guidance needs the prompt and the negative prompt in the KV pool together: they "
                 f"have {prompts} tokens, and the pool holds {pool} (see --max-total-tokens)"
             )
-        sampling.max_new_tokens = min(
-            sampling.max_new_tokens, most, scheduler.max_req_len - length - 1
-        )
+        room = scheduler.max_req_len - length - 1
+        sampling.max_new_tokens = min(sampling.max_new_tokens, most, room)
         sampling.min_new_tokens = min(sampling.min_new_tokens, sampling.max_new_tokens)
     # The warm-up of parallel samples generates nothing, and needs no shadow.
     req.ext_state.guided = scored or sampling.max_new_tokens > 0
@@ -93,7 +89,7 @@ class PairAdder:
         return self.verdict == AddReqResult.CONTINUE
 
     def new_shadow(self, leader: Req) -> Req:
-        """It has no stops, and ends by length on the leader's last step."""
+        """Return the negative prompt's request. It has no stops, and ends with its leader."""
         sampling = SamplingParams(
             max_new_tokens=_tokens_left(leader),
             # Its own draw is replaced, and must not add a top-k filter to a batch that has none.

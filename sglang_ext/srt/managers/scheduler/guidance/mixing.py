@@ -26,7 +26,7 @@ class LoneLeader(NamedTuple):
 
 
 class Mix:
-    """A batch's generating pairs."""
+    """Mixes the logits of a batch's generating pairs, and gives both halves one token."""
 
     def __init__(
         self, batch: ScheduleBatch, shadows: Mapping[Req, Req], device: torch.device
@@ -46,10 +46,9 @@ class Mix:
             if (state := leader.ext_state) is None or not state.guided or state.is_item:
                 continue
             shadow, scale = shadows.get(leader), state.asked.guidance.scale
-            # Only these see the constant by which logits differ from logprobs.
-            normalized = leader.sampling_params.repetition_penalty != 1 or bool(
-                leader.custom_logit_processor
-            )
+            # Only a penalty or a processor can tell raw logits from logprobs.
+            penalized = leader.sampling_params.repetition_penalty != 1
+            normalized = penalized or bool(leader.custom_logit_processor)
             if shadow in self.lone_shadows:
                 self.pairs.append((row, self.lone_shadows.pop(shadow)))
                 self.scales.append(scale)
@@ -88,7 +87,7 @@ class Mix:
             guidance.mix_pairs(logits, pairs, scales)
 
     def after_sampling(self, tokens: Tensor, future_map: Any) -> Tensor:
-        """`future_map` holds each slot's next input."""
+        """Return `tokens` with each leader's in its shadow's row, or else in `future_map`."""
         for row, _, _, slot, _ in self.lone_leaders:
             if slot is not None:
                 future_map.stash_bonus_tokens(slice(slot, slot + 1), tokens[row : row + 1])
@@ -96,7 +95,7 @@ class Mix:
 
     @cached_property
     def _tensors(self) -> tuple[Tensor, ...]:
-        """Made at first use, which is on the stream of the forward pass."""
+        """The pairs on the device, uploaded at first use: on the stream of the forward pass."""
         pairs, sources = np.array(self.pairs), np.arange(self.requests)
         sources[pairs[:, 1]] = pairs[:, 0]
         arrays = pairs, np.array(self.scales, "f4"), np.array(self.normalized, "i8"), sources

@@ -18,13 +18,13 @@ class Adder(Protocol[Seq]):
     def new_shadow(self, leader: Seq) -> Seq: ...
 
     def add(self, sequence: Seq) -> bool:
-        """Schedule its first chunk, if that fits."""
+        """Schedule the sequence's first chunk, and return whether it fitted."""
 
     def is_prefilled(self, shadow: Seq) -> bool:
-        """Whether its last chunk is scheduled."""
+        """Whether the shadow's last chunk is scheduled."""
 
     def is_lost(self, shadow: Seq) -> bool:
-        """Whether it was retracted or aborted."""
+        """Whether the shadow was retracted or aborted."""
 
 
 class Pairs(Generic[Seq]):
@@ -50,13 +50,13 @@ class Pairs(Generic[Seq]):
             self.waiting.remove(leader)
 
     def end(self, leader: Seq) -> None:
-        """The leader is finished, aborted or back in the queue."""
+        """Free the shadow of a leader that is finished, aborted or back in the queue."""
         self.waiting.discard(leader)
         if (shadow := self.shadows.pop(leader, None)) is not None:
             self.free(shadow)
 
     def split(self, decoding: Container[Seq]) -> list[Seq]:
-        """The leaders of pairs with only one half about to decode. Each must start anew."""
+        """Return the leaders of pairs with only one half about to decode. Each must start anew."""
         return [
             leader
             for leader, shadow in self.shadows.items()
@@ -64,23 +64,23 @@ class Pairs(Generic[Seq]):
         ]
 
     def together(self, order: list[Seq]) -> list[Seq]:
-        """`order`, with each shadow moved next to its leader, so that retraction takes both."""
+        """Return `order` with each shadow next to its leader, so that retraction takes both."""
         present = set(order)
-        led = {self.shadows.get(sequence) for sequence in order} & present
+        paired = {self.shadows.get(sequence) for sequence in order} & present
         return [
             half
             for sequence in order
-            if sequence not in led
+            if sequence not in paired
             for half in (self.shadows.get(sequence), sequence)
             if half is not None and half in present
         ]
 
 
 def joint_need(prompts: int, new_tokens: int, page_size: int) -> int:
-    """KV slots for both `prompts` and both outputs. Each half may waste two pages."""
+    """Return the KV slots for both `prompts` and both outputs. Each half may waste two pages."""
     return prompts + 2 * new_tokens + 4 * page_size
 
 
 def most_new_tokens(prompts: int, pool_size: int, page_size: int) -> int:
-    """The longest output with which the pair fits an empty pool, whenever it is retracted."""
+    """Return the longest output with which the pair fits an empty pool, even if retracted."""
     return (pool_size - 1 - joint_need(prompts, 0, page_size)) // 2

@@ -40,7 +40,7 @@ class PairScheduler(Pairs[Req]):
         return bool(self.waiting) or self.scheduler.chunked_req in self.shadows
 
     def lead_the_queue(self, queue: list[Req]) -> None:
-        """Leaders whose shadows have started go first, since the room was counted for them."""
+        """Move leaders whose shadows have started to the front: room was counted for them."""
         if self.waiting:
             queue.sort(key=lambda req: req not in self.waiting)
 
@@ -86,7 +86,7 @@ class PairScheduler(Pairs[Req]):
                 shadow.skip_radix_cache_insert |= len(shadow.output_ids) > 0
 
     def restart_queued(self) -> None:
-        """What a shadow left for a queued leader may be of weights that are about to change."""
+        """End the shadows of queued leaders, whose results may come from outdated weights."""
         for leader in list(self.waiting):
             self.end(leader)
 

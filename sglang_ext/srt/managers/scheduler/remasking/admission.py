@@ -12,13 +12,14 @@ from sglang_ext.srt.compat.api import (
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE
 from sglang_ext.srt.layers.remasking import Settings
 from sglang_ext.srt.managers.io_struct import LogprobRequest, RemaskingRequest
+from sglang_ext.srt.managers.scheduler.capabilities import first_conflict
 from sglang_ext.srt.managers.scheduler.req_state import Trace
 
 _arrivals = itertools.count()
 
 
 def accept(req: Req, scheduler: Scheduler) -> str | None:
-    """Give a new request its settings, or say why it fails."""
+    """Give a new request its settings. Return why it is refused, or None."""
     asked = req.ext_state.asked.remasking or RemaskingRequest()
     sampling, block = req.sampling_params, scheduler.dllm_config.block_size
     if asked.block_length not in (None, block):
@@ -38,6 +39,7 @@ def accept(req: Req, scheduler: Scheduler) -> str | None:
 
 
 def unserved(req: Req, request: TokenizedGenerateReqInput) -> str | None:
+    """Return a refusal that names the first option that diffusion lacks, or None."""
     asked, sampling = req.ext_state.asked, req.sampling_params
     logprobs = asked.logprobs or LogprobRequest()
     used = {
@@ -63,10 +65,8 @@ def unserved(req: Req, request: TokenizedGenerateReqInput) -> str | None:
         "return_hidden_states", "return_sampling_mask", "return_routed_experts",
     ):  # fmt: skip
         used[name] = getattr(request, name)
-    refusals = (name for name, value in used.items() if value)
-    return next(
-        (f"{name} is not supported by --dllm-algorithm Remasking" for name in refusals), None
-    )
+    refused = first_conflict(used)
+    return refused and f"{refused} is not supported by --dllm-algorithm Remasking"
 
 
 def _cap_output(req: Req, scheduler: Scheduler) -> str | None:
@@ -74,7 +74,7 @@ def _cap_output(req: Req, scheduler: Scheduler) -> str | None:
     sampling, block = req.sampling_params, scheduler.dllm_config.block_size
     room = scheduler.model_config.context_len // block * block - len(req.origin_input_ids)
     sampling.max_new_tokens = min(sampling.max_new_tokens, room)
-    excess = _need(req, block) - scheduler.max_total_num_tokens
+    excess = _slots_needed(req, block) - scheduler.max_total_num_tokens
     if excess > 0 and excess >= sampling.max_new_tokens:
         return "the prompt leaves no room for a block in the KV pool (see --max-total-tokens)"
     sampling.max_new_tokens -= max(0, excess)
@@ -82,15 +82,17 @@ def _cap_output(req: Req, scheduler: Scheduler) -> str | None:
 
 
 def capacity(scheduler: Scheduler) -> int:
-    """How many requests may be running. With no retraction, each is fully reserved."""
+    """Return how many requests may run. With no retraction, each is fully reserved."""
     block, running = scheduler.dllm_config.block_size, scheduler.dllm_manager.waiting_queue
     queue = scheduler.waiting_queue[: scheduler.dllm_config.max_running_requests - len(running)]
     if not queue:
         return len(running)
-    room = scheduler.max_total_num_tokens - sum(_need(req, block) for req in running)
-    fitting = sum(need <= room for need in itertools.accumulate(_need(r, block) for r in queue))
+    room = scheduler.max_total_num_tokens - sum(_slots_needed(req, block) for req in running)
+    fitting = sum(
+        need <= room for need in itertools.accumulate(_slots_needed(r, block) for r in queue)
+    )
     return len(running) + fitting if running else max(fitting, 1)
 
 
-def _need(req: Req, block: int) -> int:
+def _slots_needed(req: Req, block: int) -> int:
     return len(req.origin_input_ids) + req.sampling_params.max_new_tokens + 2 * block

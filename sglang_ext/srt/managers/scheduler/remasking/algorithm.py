@@ -26,7 +26,7 @@ class Remasking(DllmAlgorithm):
 
     @classmethod
     def configure_server_args(cls, server_args: Any) -> None:
-        """Prompts are read in blocks too, so no pass would use a prefill graph."""
+        """Turn off prefill graphs, which no pass would use: prompts are read in blocks too."""
         args = resolving_view(server_args)
         graphs = with_phase(
             args.cuda_graph_config, GraphPhase.PREFILL, backend=GraphBackend.DISABLED

@@ -27,16 +27,17 @@ class BlockAttention(TorchNativeAttnBackend):
         super().__init__(runner)
         pool, parallel = runner.token_to_kv_pool, get_parallel()
         is_plain_pool = type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd"
-        if conflict := first_conflict({
+        conflicts = {
             f"this KV cache, a {type(pool).__name__}, or its layout": not is_plain_pool,
             "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
             "--enable-two-batch-overlap": get_exec().overlap.enable_two_batch_overlap,
-        }):  # fmt: skip
+        }
+        if conflict := first_conflict(conflicts):
             raise ValueError(f"--dllm-algorithm Remasking cannot run with {conflict}")
         self.invariant = get_exec().deterministic.enable_deterministic_inference
 
     def warm_up(self, model: Any, block: int, dtype: torch.dtype) -> None:
-        """With keys that programs share, and without."""
+        """Compile the kernel that splits a row's keys among programs, and the one that does not."""
         layer = next(module for module in model.modules() if isinstance(module, RadixAttention))
         table = self.req_to_token_pool.req_to_token
         q = table.new_zeros(1, block, layer.tp_q_head_num, layer.qk_head_dim, dtype=dtype)
@@ -45,7 +46,7 @@ class BlockAttention(TorchNativeAttnBackend):
             attend_cached(q, *cached_kv(self, layer), table, slots, slots + 1, 1.0, invariant)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """A graph's own inputs are all that the kernel reads."""
+        """Do nothing: the kernel reads only a graph's own inputs."""
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
@@ -59,13 +60,11 @@ class BlockAttention(TorchNativeAttnBackend):
         forward_batch: Any,
         save_kv_cache: bool = True,
     ) -> Tensor:
-        """All rows store before any attends, so a row sees its request's earlier rows."""
+        """Return the attention. All rows store KV first, so each sees its request's earlier rows."""
         if save_kv_cache:
             store_kv(self, layer, forward_batch.out_cache_loc, k, v)
         slots, lengths = forward_batch.req_pool_indices, forward_batch.seq_lens
         blocks = q.reshape(len(slots), -1, layer.tp_q_head_num, layer.qk_head_dim)
-        attended = attend_cached(
-            blocks, *cached_kv(self, layer), self.req_to_token_pool.req_to_token, slots, lengths,
-            layer.scaling, self.invariant,
-        )  # fmt: skip
+        cache = *cached_kv(self, layer), self.req_to_token_pool.req_to_token
+        attended = attend_cached(blocks, *cache, slots, lengths, layer.scaling, self.invariant)
         return attended.view(len(q), -1)

@@ -13,7 +13,7 @@ import numpy as np
 from sglang_ext.srt.layers.remasking import progress as column
 from sglang_ext.srt.layers.remasking.progress import shared_rows, wanted_rows
 
-_MEMORY = 0.9  # of the share of early endings, from one pass to the next
+_MEMORY = 0.9  # how much of the count of early endings is kept from one pass to the next
 _NEGLIGIBLE = 0.05  # rows
 
 
@@ -29,9 +29,9 @@ class Forecast:
     def rows(self) -> int:
         wanted = wanted_rows(self.guess)
         running, likely = np.count_nonzero(wanted), self.unsure * self.early / max(self.chances, 1)
-        count = (
-            min(int(wanted.sum()) + math.ceil(likely - _NEGLIGIBLE), self.most) if running else 0
-        )
+        if not running:
+            return 0
+        count = min(int(wanted.sum()) + math.ceil(likely - _NEGLIGIBLE), self.most)
         if count and self.graphs and running <= self.graphs[-1]:
             return self.graphs[bisect_left(self.graphs, min(count, self.graphs[-1]))]
         return count

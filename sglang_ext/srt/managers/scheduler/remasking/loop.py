@@ -27,7 +27,7 @@ _LEAD = 4  # further passes that the device gets before the host turns to slow w
 class Pass(NamedTuple):
     rows: int
     slots: np.ndarray  # bool: the requests that it was launched for, and that have not left
-    progress: Tensor  # the host's copy, as it leaves it
+    progress: Tensor  # the host's copy of the table after this pass
     done: Any  # an event
 
 
@@ -45,8 +45,8 @@ class Denoiser:
         self.lead = _LEAD if graphs and not scheduler.require_mlp_sync else 0
         self.reqs: dict[int, Req] = {}  # by slot
         self.known = self.forecast.guess.copy()  # as of the last pass that was read
-        self.flying: deque[Pass] = deque()
-        self.guessed = 0  # how many of them the forecast has followed
+        self.in_flight: deque[Pass] = deque()
+        self.guessed = 0  # how many of those passes the forecast has followed
         self.reports = output.Reports(scheduler)
 
     def warm_up(self) -> None:
@@ -62,7 +62,7 @@ class Denoiser:
             if admitted := admit():
                 self._join(admitted.reqs)
                 self.reports.admitted(admitted, self.reqs)
-        while not (count := self._rows()) and self.flying:
+        while not (count := self._rows()) and self.in_flight:
             self.memory.release(self._read())
         if not count:
             return None
@@ -76,27 +76,27 @@ class Denoiser:
     def collect(self) -> None:
         """Read all passes but the one that has just been launched, and tidy up after them."""
         ended, memory = [], self.memory
-        while len(self.flying) > 1:
+        while len(self.in_flight) > 1:
             ended += self._read()
         self._run_ahead(len(ended) + len(memory.prompts) + memory.running_low(self.known))
-        while ended and self.flying and not self._rows():  # the last replies do not wait
+        while ended and self.in_flight and not self._rows():  # the last replies do not wait
             ended += self._read()
         memory.release(ended)
-        memory.share_prompts(len(self.flying))
+        memory.share_prompts(len(self.in_flight))
         self.reports.passed(self.reqs)
 
     def _run_ahead(self, passes: int) -> None:
-        for _ in range(min(passes, self.lead + 1 - len(self.flying), self.lead)):
+        for _ in range(min(passes, self.lead + 1 - len(self.in_flight), self.lead)):
             if (count := self._rows()) not in self.passes.earlier:
                 return
             self._launch(count)
 
     def _launch(self, count: int) -> Any:
-        self.memory.grow(self.known, self.reqs, len(self.flying))
+        self.memory.grow(self.known, self.reqs, len(self.in_flight))
         result = self.passes.launch(count)
         progress, done = to_host(self.canvas.progress), self.scheduler.device_module.Event()
         done.record()
-        self.flying.append(Pass(count, self.known[:, column.END] > 0, progress, done))
+        self.in_flight.append(Pass(count, self.known[:, column.END] > 0, progress, done))
         self.reports.used_graph = result.can_run_graph
         return result
 
@@ -115,23 +115,23 @@ class Denoiser:
             return
         self.canvas.leave(slots)
         self.known[slots] = self.forecast.guess[slots] = 0
-        for launched in self.flying:
+        for launched in self.in_flight:
             launched.slots[slots] = False
         for slot in slots:
             self.reqs.pop(slot).ext_state.denoising = False
 
     def _rows(self) -> int:
-        """For the next pass. With none, the passes under way should end every request."""
+        """Return the next pass's count of rows: 0 if those under way should end every request."""
         if not self.reqs:
             return 0
-        for launched in list(self.flying)[self.guessed :]:
+        for launched in list(self.in_flight)[self.guessed :]:
             self.forecast.follow(launched.slots, launched.rows)
-        self.guessed = len(self.flying)
+        self.guessed = len(self.in_flight)
         return self.forecast.rows()
 
     def _read(self) -> list[Req]:
         """Send the blocks that the oldest pass finished. Returns the requests that have ended."""
-        launched = self.flying.popleft()
+        launched = self.in_flight.popleft()
         launched.done.synchronize()
         progress, before = launched.progress.numpy(), self.known
         self.known = after = np.where(launched.slots[:, None], progress[:, : column.HEAD], before)
@@ -149,7 +149,7 @@ class Denoiser:
 
 
 def _arrival(req: Req) -> Arrival:
-    """On 0.5.23, a request that is refused still runs for one block."""
+    """Return the request as the canvas takes it. On 0.5.23, a refused one still runs a block."""
     trace, made = req.ext_state.trace, len(req.output_ids)
     return Arrival(
         req.kv.req_pool_idx, req.origin_input_ids + req.output_ids, req.prefix_len,

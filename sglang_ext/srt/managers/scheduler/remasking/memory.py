@@ -8,7 +8,7 @@ from sglang_ext.srt.compat.api import Req, Scheduler, alloc_token_slots, release
 from sglang_ext.srt.layers.remasking import Canvas
 from sglang_ext.srt.layers.remasking import progress as column
 
-# Taken at a time. All of `max_new_tokens` is reserved, but the prefix cache may use it meanwhile.
+# Cells allocated at a time. The rest of `max_new_tokens` is reserved, and lent to the prefix cache.
 _AHEAD = 256
 _LOW = 3  # blocks
 _WORTH_SHARING = 32  # tokens. A node of the prefix cache costs the host more than fewer would save.
@@ -21,18 +21,19 @@ class Memory:
         self.prompts: deque[Req] = deque()  # stored, and not yet in the prefix cache
 
     def join(self, req: Req) -> None:
-        """SGLang has given it its cached prefix and one block."""
+        """Note what SGLang has given a new request: its cached prefix and one block."""
         self.held[req.kv.req_pool_idx] = req.kv.kv_allocated_len // self.canvas.block
         req.full_untruncated_fill_ids = req.origin_input_ids + req.output_ids
 
     def running_low(self, known: np.ndarray) -> int:
-        """How many requests may have to grow within a few passes."""
+        """Return how many requests may have to grow within a few passes."""
         enough = np.minimum(known[:, column.BLOCK] + _LOW + 1, known[:, column.END])
         return int(np.count_nonzero(self.held < enough))
 
     def grow(self, known: np.ndarray, reqs: dict[int, Req], unread: int) -> None:
-        """Each `unread` pass may have taken a request one block further than is `known`.
+        """Allocate KV cells for the requests that the next pass could find short of them.
 
+        Each `unread` pass may have taken a request one block further than is `known`.
         With none, the device is waiting, so the prefix cache is asked to evict little.
         """
         needed, ends = known[:, column.BLOCK] + 1 + unread, known[:, column.END]
@@ -49,12 +50,12 @@ class Memory:
             reqs[slot].kv.kv_allocated_len = reqs[slot].kv.kv_committed_len = length
 
     def stored(self, reqs: list[Req]) -> None:
-        """These requests have finished their first block, and so their prompts are stored."""
+        """Queue the prompts of requests that finished their first block, for the prefix cache."""
         if not self.scheduler.tree_cache.disable:
             self.prompts.extend(r for r in reqs if r.seqlen - r.prefix_len >= _WORTH_SHARING)
 
     def share_prompts(self, most: int) -> None:
-        """A few at a time, since a burst of them would leave the device waiting."""
+        """Put up to `most` prompts into the prefix cache. A burst would keep the device waiting."""
         while self.prompts and most:
             req, block = self.prompts.popleft(), self.canvas.block
             whole = len(req.origin_input_ids) // block * block
@@ -64,7 +65,7 @@ class Memory:
                 most -= 1
 
     def release(self, reqs: list[Req]) -> None:
-        """Of requests that have ended and have been sent. No pass has stored their last block."""
+        """Free the KV of requests that have ended and been sent. Their last block is not stored."""
         if not reqs:
             return
         allocator = self.scheduler.token_to_kv_pool_allocator

@@ -16,7 +16,7 @@ class Passes:
         self.earlier: dict[int, Any] = {}  # the last `ForwardBatch` with each count of rows
 
     def batch(self, count: int, reqs: list[Req], blocks: int) -> ScheduleBatch:
-        """Its tensors have a row for each block. The host's copies of them are mere bounds."""
+        """Return a batch with a row for each block. Its lengths on the host are upper bounds."""
         scheduler, block, rows = self.scheduler, self.canvas.block, self.canvas.rows(count)
         bound = blocks * block
         self.last = ScheduleBatch(
@@ -33,7 +33,7 @@ class Passes:
         return self.last
 
     def accept(self, forward_batch: Any) -> None:
-        """What SGLang has made of the last batch. It still points at the canvas's rows."""
+        """Keep SGLang's `forward_batch` for reuse. It still points at the canvas's rows."""
         count, self.last.dllm_config = forward_batch.batch_size, self.scheduler.dllm_config
         forward_batch.positions = self.canvas.rows(count).positions.view(-1)
         self.earlier[count] = forward_batch
