@@ -60,24 +60,24 @@ def _register_features() -> None:
             "sglang-ext cannot run under SGLANG_RUST_SERVER, which replaces the processes that "
             "it extends. Unset that, or set SGLANG_EXT_DISABLE=1."
         )
+    from sglang_ext.srt.hooks.tokenizer import routes
     from sglang_ext.srt.managers.scheduler.remasking.algorithm import Remasking
     from sglang_ext.srt.managers.tokenizer import req_state
-    from sglang_ext.srt.managers.tokenizer.scoring import routes
 
     apply_hooks(served_hooks(api.FEATURE_HOOKS), "sglang_ext.srt.hooks")
     api.SchedulerOutputStreamer.has_additional_customized_info = True
     api.algo_name_to_cls["Remasking"] = Remasking
     # A request that uses none of our features keeps these defaults, and costs us nothing.
-    api.Req.ext_state = api.ScheduleBatch.ext_step = None
-    api.GenerateReqInput.ext_origin = req_state.NO_ORIGIN
-    api.GenerateReqInput.ext_asked = req_state.NOT_ASKED
+    api.Req.ext_state = api.ScheduleBatch.ext_step = api.GenerateReqInput.ext_prompt = None
+    api.GenerateReqInput.ext_route = req_state.NO_ROUTE
+    api.GenerateReqInput.ext_keys = req_state.NO_KEYS
     routes.add_routes()
     # SGLang's extra HTTP workers load no plugins, only this module.
     os.environ.setdefault("SGLANG_HTTP_SERVER_APP_PATH", "sglang_ext.srt.compat.worker_app:app")
 
 
 def served_hooks(table: Mapping[str, str]) -> dict[str, str]:
-    """Without the routes that SGLang itself turns off, when their packages are missing."""
+    """Return the table less the routes that SGLang turns off when their packages are missing."""
     kept = dict(table)
     for module in targets.OPTIONAL_MODULES:
         try:
@@ -102,7 +102,7 @@ def apply_hooks(table: Mapping[str, str], package: str) -> None:
 
 
 def locate(target: str) -> tuple[object, str]:
-    """The owner and the name of an attribute that must exist."""
+    """Return the owner and the name of an attribute that must exist."""
     path, _, name = f"sglang.{target}".rpartition(".")
     try:
         owner = pkgutil.resolve_name(path)

@@ -1,6 +1,6 @@
 """Our keys of `sampling_params["custom_params"]`, parsed once into a frozen record."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -119,7 +119,7 @@ THINKING_KEYS = frozenset(key for key in PUBLIC_KEYS if key.startswith("thinking
 
 
 def parse(custom_params: Mapping[str, Any] | None) -> Params:
-    """Our keys, checked. A null stands for the default."""
+    """Return our keys, checked. A null stands for the default."""
     ours = {}
     for key, value in (custom_params or {}).items():
         if key in PUBLIC_KEYS and value is not None:
@@ -135,20 +135,26 @@ def parse(custom_params: Mapping[str, Any] | None) -> Params:
 
 
 def describe(error: ValidationError) -> str:
-    """The first problem, as `items[2].context: what is wrong`."""
+    field, cause = first_problem(error)
+    return f"{field or 'the request'}: {cause}"
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """Return the field at fault, such as `tools[2]`, and what is wrong with it."""
     problem = error.errors(include_input=False)[0]
-    return f"{_path(problem['loc'])}: {problem['msg'].removeprefix('Value error, ')}"
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    return path.removeprefix("."), problem["msg"].removeprefix("Value error, ")
 
 
-def _path(parts: Iterable[int | str]) -> str:
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
-    return path.removeprefix(".") or "the request"
+def unknown_token(ids: np.ndarray, vocab_size: int) -> str | None:
+    """Return a message that names the first id outside the vocabulary, if there is one."""
+    # Read as unsigned, a negative id is too large, so one pass checks both ends.
+    if not ids.size or ids.view(f"u{ids.itemsize}").max() < vocab_size:
+        return None
+    outside = ids[(ids < 0) | (ids >= vocab_size)]
+    return f"token id {outside[0]} is outside the vocabulary, 0 to {vocab_size - 1}"
 
 
 def check_ids(ids: np.ndarray, vocab_size: int, name: str) -> None:
-    # Read as unsigned, a negative id is too large, so one pass checks both ends.
-    if ids.size and ids.view(f"u{ids.itemsize}").max() >= vocab_size:
-        outside = ids[(ids < 0) | (ids >= vocab_size)]
-        raise ValueError(
-            f"{name}: token id {outside[0]} is outside the vocabulary, 0 to {vocab_size - 1}"
-        )
+    if problem := unknown_token(ids, vocab_size):
+        raise ValueError(f"{name}: {problem}")

@@ -1,26 +1,31 @@
-"""The body of `POST /v1/logprobs`. Checks that need the model are in `score_prompts`."""
+"""The body of `POST /v1/logprobs`. The checks that need the model are in `scoring/read.py`."""
 
+import re
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, Self, TypeGuard
+from typing import Annotated, Any, Literal, TypeGuard
 
 import msgspec
 import numpy as np
-from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema, model_validator
+from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema
 
 from sglang_ext.api import wire
 from sglang_ext.api.calls import MAX_ITEMS, MAX_TOKENS
-from sglang_ext.api.errors import TooLarge
-from sglang_ext.api.params import GuidanceScale, StrictModel, Temperature, describe
+from sglang_ext.api.errors import ItemError, TooLarge
+from sglang_ext.api.params import GuidanceScale, StrictModel, Temperature, describe, first_problem
 
 MAX_TOP_K = 1024
 
 Messages = list[dict[str, Any]]
+TokenIds = Any  # int64 in one buffer: an `array.array`, which is quick to make, or numpy's
+Part = str | Messages | TokenIds  # a context or a continuation
 
 _IDS = {"type": "array", "items": {"type": "integer"}}
 _BINARY = {"type": "object", "required": ["dtype", "shape", "data"]}
 _MESSAGES = {"type": "array", "items": {"type": "object", "required": ["role"]}}
+_CANDIDATES = re.compile(rb'"candidate_ids"\s*:\s*\[')
+_PAIR, _NO_IDS = {"context", "continuation"}, array("q")
 
 
 def _any_of(*forms: dict[str, Any]) -> WithJsonSchema:
@@ -28,7 +33,7 @@ def _any_of(*forms: dict[str, Any]) -> WithJsonSchema:
 
 
 def _ids(value: object, dimensions: int = 1) -> np.ndarray:
-    """Token ids from lists, a numpy array or an encoded array."""
+    """Return token ids from lists, a numpy array or an encoded array."""
     form = "a list of token ids" if dimensions == 1 else "lists of token ids, all of one length"
     if isinstance(value, dict):
         value = wire.decode(value)
@@ -41,7 +46,7 @@ def _ids(value: object, dimensions: int = 1) -> np.ndarray:
         raise ValueError(f"must be {form}") from None
     if ids.ndim != dimensions or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"must be {form}")
-    return ids.astype(np.int64, copy=False)
+    return np.ascontiguousarray(ids, np.int64)
 
 
 def _row(values: Sequence[Any]) -> np.ndarray:
@@ -55,19 +60,27 @@ def is_messages(value: object) -> TypeGuard[Messages]:
     return isinstance(value, list) and bool(value) and all(isinstance(part, dict) for part in value)
 
 
-def _sequence(value: object) -> str | np.ndarray | Messages:
-    if isinstance(value, str):
-        value.encode()  # refuses a lone surrogate, which the tokenizer cannot take
-        return value
-    if is_messages(value):
-        return value
-    if not isinstance(value, list | tuple | dict | np.ndarray):
-        raise ValueError("must be text or token ids, or chat messages")
-    return _ids(value)
+def parse_part(value: Any, field: str) -> Part:
+    """Return text, messages or ids. A boolean passes as 0 or 1: `read` finds those in bulk."""
+    try:
+        if isinstance(value, (list, tuple)):
+            is_chat = value and isinstance(value[0], dict) and is_messages(value)
+            return value if is_chat else array("q", value)
+        if isinstance(value, str):
+            value.encode()  # refuses a lone surrogate, which the tokenizer cannot take
+            return value
+        if isinstance(value, (dict, np.ndarray)):
+            return _ids(value)
+    except (TypeError, OverflowError):
+        raise ItemError("must be a list of token ids", field=field) from None
+    except ValueError as error:
+        raise ItemError(str(error), field=field) from None
+    raise ItemError("must be text or token ids, or chat messages", field=field)
 
 
-def _context(value: object) -> str | np.ndarray | Messages:
-    return _sequence("" if value is None else value)
+def _negative(value: object) -> Part:
+    part = parse_part("" if value is None else value, "")
+    return _ids(value) if isinstance(part, array) else part
 
 
 def _images(value: object) -> list[Any]:
@@ -78,8 +91,6 @@ def _images(value: object) -> list[Any]:
 
 
 _FORMS = _any_of({"type": "string"}, _IDS, _MESSAGES, _BINARY)
-Context = Annotated[str | np.ndarray | Messages, PlainValidator(_context), _FORMS]
-Continuation = Annotated[str | np.ndarray | Messages, PlainValidator(_sequence), _FORMS]
 Ids = Annotated[np.ndarray, PlainValidator(partial(_ids, dimensions=1)), _any_of(_IDS, _BINARY)]
 IdRows = Annotated[
     np.ndarray,
@@ -92,32 +103,18 @@ Images = Annotated[list[Any], PlainValidator(_images, json_schema_input_type=str
 class Item(StrictModel):
     """A continuation after its context, or a conversation."""
 
-    context: Context = ""
-    continuation: Continuation | None = None
+    context: Annotated[Any, _FORMS] = ""
+    continuation: Annotated[Any, _FORMS] = None
     messages: Messages | None = Field(None, min_length=1)
     candidate_ids: IdRows | None = None
-    negative_context: Context | None = None
+    negative_context: Annotated[Part, PlainValidator(_negative), _FORMS] | None = None
     image_data: Images | None = None
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    @model_validator(mode="after")
-    def _has_one_form(self) -> Self:
-        chat = isinstance(self.context, list)
-        if self.messages is not None:
-            if self.continuation is not None or len(self.context):
-                raise ValueError("messages takes the place of context and continuation")
-        elif self.continuation is None:
-            raise ValueError("needs a continuation, or messages")
-        elif isinstance(self.continuation, list) and not chat and len(self.context):
-            raise ValueError("a continuation of messages needs a context of messages, or none")
-        if self.image_data and (chat or self.messages or isinstance(self.continuation, list)):
-            raise ValueError("beside messages, an image is a content part, and not image_data")
-        return self
-
 
 class ScoreRequest(StrictModel):
-    items: list[Item] = Field(min_length=1, max_length=MAX_ITEMS)
+    items: list[Any] = Field(min_length=1, max_length=MAX_ITEMS)  # each is for `parse_item`
     top_k: int = Field(0, ge=0, le=MAX_TOP_K)
     candidate_ids: Ids | None = None
     scored_turns: Literal["all", "last"] = "all"
@@ -129,6 +126,7 @@ class ScoreRequest(StrictModel):
     tokenize_only: bool = False
     guidance_scale: GuidanceScale = 1.0
     encoding: Literal["json", "base64"] = "json"
+    on_error: Literal["raise", "skip"] = "raise"
     model: str | None = None
     lora_path: str | None = None
     cache_salt: str | None = None
@@ -138,12 +136,15 @@ class ScoreRequest(StrictModel):
     tools: list[dict[str, Any]] | None = None
 
 
+PLAIN_ITEM = Item.model_construct()
+
+
 def decode(body: bytearray) -> object:
     """Count first: as Python's objects, a body's lists can take twenty times its bytes."""
     most = MAX_TOKENS + 64 * MAX_ITEMS
     # An item's negative context may double its ids. Only candidates can be more.
     if body.count(b"[") + body.count(b"{") > most or (
-        body.count(b",") > 2 * most and b'"candidate_ids"' not in body
+        body.count(b",") > 2 * most and not _CANDIDATES.search(body)
     ):
         raise TooLarge(
             f"the call is past its limit of {MAX_TOKENS} tokens, or of {MAX_ITEMS} items"
@@ -159,3 +160,29 @@ def parse_request(body: object) -> ScoreRequest:
         return ScoreRequest.model_validate(body)
     except ValidationError as error:
         raise ValueError(describe(error)) from None
+
+
+def parse_item(given: Any) -> tuple[Part, Part, Item]:
+    """Return an item's context, its continuation and its other fields, which most items lack."""
+    item = PLAIN_ITEM
+    if type(given) is not dict or not _PAIR.issuperset(given):
+        try:
+            item = Item.model_validate(given)
+        except ValidationError as error:
+            field, cause = first_problem(error)
+            raise ItemError(cause, field=field) from None
+    context, continuation = given.get("context"), given.get("continuation")
+    context = _NO_IDS if context is None else parse_part(context, "context")
+    if item is not PLAIN_ITEM and item.messages is not None:
+        if continuation is not None or len(context):
+            raise ItemError("messages takes the place of context and continuation")
+        continuation = item.messages
+    elif continuation is None:
+        raise ItemError("needs a continuation, or messages")
+    else:
+        continuation = parse_part(continuation, "continuation")
+    if type(continuation) is list and type(context) is not list and len(context):
+        raise ItemError("a continuation of messages needs a context of messages, or none")
+    if item is not PLAIN_ITEM and item.image_data and list in (type(context), type(continuation)):
+        raise ItemError("beside messages, an image is a content part, and not image_data")
+    return context, continuation, item

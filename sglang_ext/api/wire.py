@@ -1,11 +1,12 @@
 """Arrays in JSON: `{"dtype", "shape", "data"}`, with little-endian bytes in base64."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pybase64
+
+from sglang_ext.api.results import ARRAYS
 
 # JSON has no minus infinity, so replies carry this in its place.
 LOWEST = float(np.finfo(np.float32).min)
@@ -16,7 +17,7 @@ BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 
 
 def widen(array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """As float32, of which a bfloat16 is the upper half."""
+    """Return the array as float32. A bfloat16 is the upper half of one."""
     out = np.empty(array.shape, np.float32) if out is None else out
     if array.dtype == BFLOAT16:
         np.left_shift(array.view("<u2"), 16, out=out.view(np.uint32), dtype=np.uint32)
@@ -25,18 +26,18 @@ def widen(array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return out
 
 
+def finite(array: np.ndarray) -> np.ndarray:
+    """Return a contiguous array, with the lowest float32 in place of minus infinity."""
+    if array.dtype == np.float32 and array.size and not array.min() >= LOWEST:
+        array = np.maximum(array, LOWEST)
+    return np.ascontiguousarray(array)
+
+
 def encode(array: np.ndarray) -> dict[str, Any]:
-    name, little = _little(array.dtype)
-    data = pybase64.b64encode_as_string(array.astype(little, copy=False).tobytes())
+    dtype = array.dtype.newbyteorder("<")
+    data = pybase64.b64encode_as_string(array.astype(dtype, copy=False).tobytes())
+    name = dtype.names[0] if dtype.names else dtype.type.__name__
     return {"dtype": name, "shape": list(array.shape), "data": data}
-
-
-@functools.lru_cache(maxsize=32)
-def _little(dtype: np.dtype | str) -> tuple[str, np.dtype]:
-    """A type's name, which numpy is slow to find, and its little-endian form."""
-    if str(dtype) in ("bfloat16", str(BFLOAT16)):
-        return "bfloat16", BFLOAT16
-    return np.dtype(dtype).name, np.dtype(dtype).newbyteorder("<")
 
 
 def decode(encoded: Mapping[str, Any]) -> np.ndarray:
@@ -44,13 +45,14 @@ def decode(encoded: Mapping[str, Any]) -> np.ndarray:
         raise ValueError('an encoded array has exactly the keys "dtype", "shape" and "data"')
     try:
         data = pybase64.b64decode_as_bytearray(encoded["data"], validate=True)
-        return np.frombuffer(data, _little(encoded["dtype"])[1]).reshape(encoded["shape"])
+        dtype = BFLOAT16 if (name := encoded["dtype"]) == "bfloat16" else np.dtype(name)
+        return np.frombuffer(data, dtype.newbyteorder("<")).reshape(encoded["shape"])
     except (TypeError, ValueError, SyntaxError) as error:
         raise ValueError(f"not a valid encoded array: {error}") from error
 
 
 def encode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """`fields`, with each array among its values encoded."""
+    """Return `fields` with each array among its values encoded."""
     return {
         name: encode(value) if isinstance(value, np.ndarray) else value
         for name, value in fields.items()
@@ -58,9 +60,10 @@ def encode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """`fields`, with each encoded array decoded, and hidden states as float32."""
+    """Return `fields` with each encoded array decoded, and hidden states as float32."""
     found = {
-        name: decode(value) if isinstance(value, dict) else value for name, value in fields.items()
+        name: decode(value) if name in ARRAYS and isinstance(value, dict) else value
+        for name, value in fields.items()
     }
     if "hidden_states" in found:
         found["hidden_states"] = widen(found["hidden_states"])

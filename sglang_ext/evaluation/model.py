@@ -19,7 +19,7 @@ from sglang_ext.client import Score
 from sglang_ext.evaluation.sampling import sampling_params
 from sglang_ext.evaluation.served import Ids, Local, Remote, Served
 from sglang_ext.srt import compat
-from sglang_ext.tokenization.joins import Texts, encode_all
+from sglang_ext.tokenization.joins import TextEncoder, encode_all
 
 logger = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ class SGLangExtLM(TemplateLM):
         """Where one token spans all of the continuation, `hf` has nothing to score."""
         before, after = super()._encode_pair(context, continuation)
         moved = context[len(context.rstrip()) :]
-        return before, after or Texts(self.tokenizer).following(moved + continuation)
+        return before, after or TextEncoder(self.tokenizer).following(moved + continuation)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True

@@ -16,7 +16,7 @@ _LOOP = re.compile(r"(\{%[-+]?\s*for\s+(\w+)\s+in\b.*?)([-+]?%\})", re.DOTALL)
 _OPEN_TAG = re.compile(r"[<\[][^<>\[\]]*$")
 
 
-class Turns:
+class TurnFinder:
     """Finds turns by rendering the messages before them, and by watching the template's loop.
 
     Either alone falls short: a template may rewrite a turn once others follow it, or write a
@@ -28,7 +28,7 @@ class Turns:
         self.text = render(messages, False)
 
     def span(self, index: int) -> tuple[int, int] | None:
-        """From the end of the turn's header to the end of the turn, in characters."""
+        """Return the characters from the end of a turn's header to the end of the turn."""
         start, stop = self._start(index), self._stop(index)
         return None if start is None or stop is None or start >= stop else (start, stop)
 

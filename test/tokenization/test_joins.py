@@ -10,7 +10,7 @@ from support.checkpoints import llama2_tokenizer
 from support.harness import GPT2
 from support.templates import assistant, template, user
 
-from sglang_ext.api.scoring import parse_request
+from sglang_ext.api.scoring import parse_item, parse_request
 from sglang_ext.srt.managers.tokenizer.chats import Chats
 from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
 
@@ -31,10 +31,13 @@ def tokenizer(request):
 
 
 def split(tokenizer, context, continuation):
-    manager = SimpleNamespace(tokenizer=tokenizer, model_config=SimpleNamespace(hf_text_config=0))
-    request = parse_request({"items": [{"context": context, "continuation": continuation}]})
-    ids, positions, *_ = ItemEncoder(manager, None).encode(request.items[0], request)
-    return ids[: len(ids) - len(positions)].tolist(), ids[positions].tolist()
+    config = SimpleNamespace(hf_text_config=0, context_len=1024)
+    encoder = ItemEncoder(SimpleNamespace(tokenizer=tokenizer, model_config=config), None)
+    item = {"context": context, "continuation": continuation}
+    request = parse_request({"items": [item]})
+    runs, _ = encoder.encode(*parse_item(item), request)
+    assert encoder.with_cache([item]).encode(*parse_item(item), request) == (runs, None)
+    return tuple(run.tolist() for run in runs)
 
 
 def spelled(tokenizer, ids):

@@ -1,4 +1,4 @@
-"""Turns in the templates of real models, against the masks of TRL's training templates."""
+"""TurnFinder in the templates of real models, against the masks of TRL's training templates."""
 
 import contextlib
 from importlib.util import find_spec
@@ -8,7 +8,7 @@ import pytest
 from support.templates import CALLS, assistant, user
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from sglang_ext.tokenization.turns import Turns
+from sglang_ext.tokenization.turns import TurnFinder
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 THOUGHTS = {"reasoning_content": "A-thought", "thinking": "A-thought"}
@@ -33,7 +33,7 @@ def turns_of(template, messages):
         options = {"chat_template": chat_template, "add_generation_prompt": prompted}
         return rendered(messages, **options, **own)[0][0]
 
-    turns = Turns(messages, render, template)
+    turns = TurnFinder(messages, render, template)
     return turns.text, [turns.span(i) for i, m in enumerate(messages) if m["role"] == "assistant"]
 
 

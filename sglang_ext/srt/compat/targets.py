@@ -82,7 +82,7 @@ FEATURE_HOOKS = {
 }
 
 # SGLang serves without these, if it cannot import them.
-OPTIONAL_MODULES = _RESPONSES, "srt.entrypoints.grpc_bridge"
+OPTIONAL_MODULES = (_RESPONSES,)
 
 # On the CPU platform only. These hooks are under `sglang_ext.platform`.
 PLATFORM_HOOKS = {

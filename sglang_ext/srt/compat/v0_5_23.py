@@ -25,7 +25,6 @@ FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     f"{_BATCH}.ScheduleBatch._get_decode_retraction_order": "scheduler.schedule.retraction_order",
     f"{_BATCH}.ScheduleBatch.retract_decode": "scheduler.schedule.retract",
     "srt.speculative.eagle_utils.eagle_sample": "scheduler.verify.accept_tree",
-    "srt.entrypoints.grpc_bridge.RuntimeHandle._run_openai_request": "tokenizer.routes.handle_grpc",
 }
 
 # Those whose verification we hook.

@@ -1,7 +1,6 @@
 """One module per seam of SGLang. Each target is hooked once, and `srt.compat` lists them all.
 
-`routes`, `request` and `reply` run in the tokenizer manager, `launch` as a server starts, and
-the others in the scheduler.
+`tokenizer/` and `scheduler/` are named after their process. `launch` runs as a server starts.
 """
 
 from collections.abc import Callable

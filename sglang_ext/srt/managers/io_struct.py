@@ -14,6 +14,7 @@ from sglang_ext.api.params import DEFAULTS
 from sglang_ext.srt.layers.thinking import Rules
 
 REQUEST_KEY, RESULT_KEY = "_ext_request", "_ext_result"
+PACK_LIMITS_KEY = "sglang_ext_packs"  # in a scheduler's internal state
 
 
 class Struct(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -34,7 +35,6 @@ class PackLimits(NamedTuple):
 
     tokens: int = 0
     longest: int = 0  # of an item
-    batch_tokens: int = 0
     has_cache: bool = False
 
 
@@ -56,7 +56,7 @@ class Mailbox(NamedTuple):
 
 
 class CandidateRows(Struct, frozen=True):
-    """Of a generation request."""
+    """A generation request's candidates for each position."""
 
     field: str  # the one that asked for them
     count: int  # one for each scored token
@@ -79,7 +79,7 @@ class LogprobRequest(Struct, frozen=True):
 
     @property
     def only_ours(self) -> str | None:
-        """What it asks for that SGLang's own logprobs lack."""
+        """The name of what it asks for that SGLang's own logprobs lack."""
         uses = {
             "logprob_arrays and scoring": self.as_arrays,
             "prompt_logprobs": self.vllm_top_k is not None,
@@ -149,7 +149,6 @@ class PromptResult(NamedTuple):
     arrays: dict[str, np.ndarray]
     weight_version: str | None  # None if the weights changed between two of its chunks
     packed: bool  # whether it ran as a pack
-    pack_limits: PackLimits | None  # for a pack
 
 
 class ExtResult(NamedTuple):

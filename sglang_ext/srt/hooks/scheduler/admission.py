@@ -9,7 +9,7 @@ import msgspec
 from sglang_ext.api.params import PUBLIC_KEYS
 from sglang_ext.srt.compat.api import Req, Scheduler, TokenizedGenerateReqInput
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.managers.io_struct import REQUEST_KEY, ExtRequest
+from sglang_ext.srt.managers.io_struct import PACK_LIMITS_KEY, REQUEST_KEY, ExtRequest
 from sglang_ext.srt.managers.scheduler import thinking, warm_up
 from sglang_ext.srt.managers.scheduler.guidance import admission as guidance
 from sglang_ext.srt.managers.scheduler.logprobs import lm_head, logprob_owner
@@ -26,8 +26,9 @@ def start(original: Original, scheduler: Scheduler) -> None:
 
 
 def describe(original: Original, scheduler: Scheduler, request: Any) -> Any:
-    """Add what `sglang-ext doctor` reports to `/server_info`."""
+    """Add the limits of packs, and what `sglang-ext doctor` reports, to `/server_info`."""
     reply, capabilities = original(scheduler, request), Runtime.current.capabilities
+    reply.internal_state[PACK_LIMITS_KEY] = list(Runtime.current.packing.limits())
     reply.internal_state["sglang_ext"] = {
         "version": version("sglang-ext"),
         "device": str(scheduler.device),

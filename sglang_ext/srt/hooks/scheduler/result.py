@@ -54,9 +54,8 @@ def send_abort(original: Original, scheduler: Scheduler, message: Any, req: Req)
 
 def send(original: Original, streamer: Any, reqs: list[Req]) -> dict[str, list[Any]]:
     info = original(streamer, reqs)
-    limits = Runtime.current.packing.limits
     results = [
-        req.ext_state and req.ext_state.take_result(req.output_ids, req.send_token_offset, limits)
+        req.ext_state and req.ext_state.take_result(req.output_ids, req.send_token_offset)
         for req in reqs
     ]
     replies = getattr(streamer.send_to_detokenizer, "socket", True) is not None

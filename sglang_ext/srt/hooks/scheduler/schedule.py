@@ -48,7 +48,7 @@ def admit(
     runtime, is_item = Runtime.current, req.ext_state.is_item
     step = runtime.scheduler.forward_ct
     if is_item and not (
-        runtime.turns.may_score(step, adder.running_batch) or runtime.pairs.is_mid_prefill()
+        runtime.fairness.may_score(step, adder.running_batch) or runtime.pairs.is_mid_prefill()
     ):
         return AddReqResult.OTHER
 
@@ -59,7 +59,7 @@ def admit(
         if sequence in adder.can_run_list[-1:]:
             runtime.prefixes.claim(sequence, adder.tree_cache)
             if is_item:
-                runtime.turns.scored_at = step
+                runtime.fairness.scored_at = step
         return verdict
 
     return runtime.pairs.add(req, adder, add) if req.ext_state.guided else add(req)

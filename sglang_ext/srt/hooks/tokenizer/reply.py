@@ -9,9 +9,13 @@ from sglang_ext.srt.compat.api import ReqState, TokenizerManager, new_output_ids
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import RESULT_KEY
 from sglang_ext.srt.managers.tokenizer import json_pieces
-from sglang_ext.srt.managers.tokenizer.reply import logprob_arrays, logprob_lists, openai_logprobs
-from sglang_ext.srt.managers.tokenizer.req_state import NOT_ASKED, Asked, received
-from sglang_ext.srt.managers.tokenizer.request import thinking
+from sglang_ext.srt.managers.tokenizer.reply import (
+    forced_closes,
+    logprob_arrays,
+    logprob_lists,
+    openai_logprobs,
+)
+from sglang_ext.srt.managers.tokenizer.req_state import NO_KEYS, ParsedKeys, received
 from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
 logger = logging.getLogger(__name__)
@@ -24,19 +28,21 @@ def receive(original: Original, manager: TokenizerManager, recv_obj: Any) -> Any
     if info is not None:
         recv_obj.customized_info = info  # even if it is empty, so that SGLang calls `annotate`
     for row, state in enumerate(map(manager.rid_to_state.get, recv_obj.rids)):
-        if state is None or not (asked := getattr(state.obj, "ext_asked", None)):
+        if state is None or not (asked := getattr(state.obj, "ext_keys", None)):
             continue
         if results and (result := results[row]) is not None:
             received(state).add(result)
+            if state.obj.ext_prompt:
+                state.obj.ext_prompt.result = received(state).prompt
             if result.budgeted:
-                thinking.count_closes(state, result.closes, new_output_ids(recv_obj, row))
-        elif asked is not NOT_ASKED and not hasattr(state, "ext_received"):
+                forced_closes.count(state, result.closes, new_output_ids(recv_obj, row))
+        elif asked is not NO_KEYS and not hasattr(state, "ext_received"):
             received(state)
             _fail_if_ignored(manager, recv_obj, row, asked)
     return original(manager, recv_obj)
 
 
-def _fail_if_ignored(manager: TokenizerManager, recv_obj: Any, row: int, asked: Asked) -> None:
+def _fail_if_ignored(manager: TokenizerManager, recv_obj: Any, row: int, asked: ParsedKeys) -> None:
     """The request's first output has no result of ours, so its scheduler lacks the plugin."""
     reason = recv_obj.finished_reasons[row]
     if reason and reason["type"] == "abort":
@@ -75,7 +81,7 @@ def annotate(
 
 
 def _stream_start(manager: TokenizerManager, state: ReqState) -> int:
-    """The first output token that this reply covers."""
+    """Return the first output token that this reply covers."""
     incremental = state.obj.stream and manager.incremental_streaming_output
     return state.last_output_offset if incremental else 0
 
@@ -90,28 +96,28 @@ def add_logprobs(
     return_text_in_logprobs: bool,
     finished: bool,
 ) -> None:
-    as_arrays, origin = state.obj.ext_asked.params.logprob_arrays, state.obj.ext_origin
-    if origin.in_pieces and not finished:
+    as_arrays, route = state.obj.ext_keys.params.logprob_arrays, state.obj.ext_route
+    if state.obj.ext_prompt or (route.in_pieces and not finished):
         return
-    if origin.vllm and finished and received(state).prompt:
-        origin.vllm.arrays[meta_info["id"]] = logprob_arrays.prompt_of(state, origin.vllm.top_k)
-    if state.obj.ext_asked.rows:
+    if route.vllm and finished and received(state).prompt:
+        route.vllm.arrays[meta_info["id"]] = logprob_arrays.prompt_of(state, route.vllm.top_k)
+    if state.obj.ext_keys.rows:
         token_ids_logprob = []  # SGLang asks only whether there are any
-    if not as_arrays or origin.openai:
-        tokenizer = manager.tokenizer if return_text_in_logprobs and not origin.openai else None
-        lazy = origin.in_pieces and not logprob_lists.are_recorded(manager)
+    if not as_arrays or route.openai:
+        tokenizer = manager.tokenizer if return_text_in_logprobs and not route.openai else None
+        lazy = route.in_pieces and not logprob_lists.are_recorded(manager)
         tables = logprob_lists.fill(state, tokenizer, lazy)
         original(
             manager, meta_info, state, top_logprobs_num, token_ids_logprob,
             return_text_in_logprobs, finished,
         )  # fmt: skip
         meta_info.update(tables)
-        if origin.openai and manager.tokenizer is not None:
+        if route.openai and manager.tokenizer is not None:
             openai_logprobs.respell(state, spelling_of(manager.tokenizer))
     if as_arrays and (finished or state.obj.stream):
         start = _stream_start(manager, state)
         meta_info["logprob_arrays"] = logprob_arrays.reply(state, start)
-    if origin.echoes:
+    if route.echoes:
         logprob_lists.trim_echo(meta_info, state)
 
 

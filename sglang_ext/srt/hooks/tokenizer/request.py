@@ -7,9 +7,10 @@ from sglang_ext.api import params
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import REQUEST_KEY
-from sglang_ext.srt.managers.tokenizer.req_state import Asked
-from sglang_ext.srt.managers.tokenizer.request import candidate_rows, message, router, validation
-from sglang_ext.srt.managers.tokenizer.scoring.score_service import Scorer
+from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
+from sglang_ext.srt.managers.tokenizer.req_state import ParsedKeys
+from sglang_ext.srt.managers.tokenizer.request import candidate_rows, keys, message, validation
+from sglang_ext.srt.managers.tokenizer.scoring.service import ScoringService
 
 
 def attach_scorer(
@@ -20,22 +21,23 @@ def attach_scorer(
     **kwargs: Any,
 ) -> None:
     original(templates, tokenizer_manager, *args, **kwargs)
-    tokenizer_manager.ext_scorer = Scorer(tokenizer_manager, templates)
+    tokenizer_manager.ext_encoder = ItemEncoder(tokenizer_manager, templates)
+    tokenizer_manager.ext_scorer = ScoringService(tokenizer_manager, templates)
 
 
 def normalize(original: Original, obj: GenerateReqInput) -> None:
-    router.add_keys(obj, router.take_keys(obj))
+    keys.add(obj, "in session_params", keys.take_from_session(obj))
     original(obj)
     validation.check_batch_lengths(obj)
     candidate_rows.check_batch(obj)
 
 
 def pick(original: Original, batch: GenerateReqInput, index: int) -> GenerateReqInput:
-    """Like SGLang's own fields, a batch's origin is one for all prompts, or a list."""
-    obj, origin = original(batch, index), batch.ext_origin
-    obj.ext_origin = origin[index] if isinstance(origin, list) else origin
-    if listed := obj.ext_origin.candidates:
-        obj.ext_origin = replace(origin, candidates=listed._replace(lists=listed.lists[index]))
+    obj = original(batch, index)
+    obj.ext_route, obj.ext_prompt = batch.ext_route, batch.ext_prompt and batch.ext_prompt[index]
+    if listed := batch.ext_route.candidates:
+        own = listed._replace(lists=listed.lists[index])
+        obj.ext_route = replace(batch.ext_route, candidates=own)
     return obj
 
 
@@ -44,7 +46,7 @@ def validate(
 ) -> None:
     if isinstance(obj, GenerateReqInput):
         validation.check_fields(obj, manager.model_config.vocab_size)
-        if obj.ext_origin.item is not None:
+        if obj.ext_prompt:
             # SGLang would keep room to generate, or truncate. The scheduler checks the length.
             input_ids = input_ids[:1]
     original(manager, obj, input_ids, **kwargs)
@@ -61,19 +63,27 @@ def tokenized(
     token_type_ids: Any = None,
 ) -> Any:
     """The server's default keys are merged by now. Parse ours, once, into our message."""
-    if isinstance(obj, GenerateReqInput) and (complete := obj.ext_origin.complete):
-        input_ids = complete(obj, input_ids, mm_inputs)
-        if token_type_ids is not None:
-            token_type_ids = token_type_ids + [0] * (len(input_ids) - len(token_type_ids))
+    if prompt := getattr(obj, "ext_prompt", None):
+        if prompt.expand:
+            prompt.expand(prompt, input_ids, mm_inputs)
+            input_ids = prompt.ids.tolist()
+            if token_type_ids is not None:
+                token_type_ids = token_type_ids + [0] * (len(input_ids) - len(token_type_ids))
+        obj.logprob_start_len = prompt.message.logprobs.start
     request = original(manager, obj, input_text, input_ids, input_embeds, mm_inputs, token_type_ids)
-    if not isinstance(obj, GenerateReqInput):
-        return request
-    custom, origin = request.sampling_params.custom_params, obj.ext_origin
-    keys = origin.params or params.parse(custom)
-    validation.check_request(obj, request, keys, manager.model_config)
-    rows = candidate_rows.resolve(obj, request, manager.model_config)
-    if keys is not params.DEFAULTS or request.return_logprob or origin.budget_tokens:
-        asked = message.build(keys, origin, rows, request, manager)
-        obj.ext_asked = Asked(keys, asked, rows)
-        request.sampling_params.custom_params = (custom or {}) | {REQUEST_KEY: asked.encode()}
+    if isinstance(obj, GenerateReqInput) and (parsed := _parse(obj, request, manager)):
+        obj.ext_keys, custom = parsed, request.sampling_params.custom_params or {}
+        request.sampling_params.custom_params = custom | {REQUEST_KEY: parsed.message.encode()}
     return request
+
+
+def _parse(obj: GenerateReqInput, request: Any, manager: TokenizerManager) -> ParsedKeys | None:
+    """Return None for a request that uses none of our features."""
+    if obj.ext_prompt:  # a scoring call has checked its own fields
+        return ParsedKeys(message=obj.ext_prompt.message)
+    given, route = params.parse(request.sampling_params.custom_params), obj.ext_route
+    validation.check_request(obj, request, given, manager.model_config)
+    rows = candidate_rows.resolve(obj, request, manager.model_config)
+    if given is params.DEFAULTS and not request.return_logprob and not route.budget_tokens:
+        return None
+    return ParsedKeys(given, message.build(given, route, rows, request, manager), rows)

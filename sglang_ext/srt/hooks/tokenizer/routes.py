@@ -1,24 +1,38 @@
 """The HTTP routes: our keys in their bodies, and what their replies say of our features."""
 
-import json
 from contextvars import ContextVar
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import Depends, Request
 
-from sglang_ext.api import params
+from sglang_ext.api import params, wire
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager, http_server
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.tokenizer import json_pieces
 from sglang_ext.srt.managers.tokenizer.chats import ChatOptions
 from sglang_ext.srt.managers.tokenizer.reply import forced_closes, openai_logprobs, vllm_format
-from sglang_ext.srt.managers.tokenizer.req_state import NO_ORIGIN, Listed, Origin, VllmPrompts
-from sglang_ext.srt.managers.tokenizer.request import candidate_rows, openai, router
-from sglang_ext.srt.managers.tokenizer.scoring import routes
+from sglang_ext.srt.managers.tokenizer.req_state import (
+    NO_ROUTE,
+    Listed,
+    RouteInfo,
+    VllmPrompts,
+    route_of,
+)
+from sglang_ext.srt.managers.tokenizer.request import candidate_rows, keys, openai
+from sglang_ext.srt.managers.tokenizer.scoring import openapi, route
 from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
-_grpc_body: ContextVar[bytes] = ContextVar("grpc_body")
+# SGLang's check of a `/generate` body gets no connection to leave them on.
 _candidates: ContextVar[Listed | None] = ContextVar("candidates", default=None)
+
+
+def add_routes() -> None:
+    """Routes go on the app itself, since trainers serve that object with their own uvicorn."""
+    app = http_server.app
+    post = {"methods": ["POST"], "dependencies": [Depends(http_server.validate_json_request)]}
+    app.add_api_route("/v1/logprobs", route.logprobs, **post, **openapi.description())
+    app.add_api_route("/v1/completions", openai.completions, **post, include_in_schema=False)
+    app.router.routes.insert(0, app.router.routes.pop())  # ahead of SGLang's, which it wraps
 
 
 def check_generate(original: Original, body: Any) -> str | None:
@@ -27,111 +41,90 @@ def check_generate(original: Original, body: Any) -> str | None:
         return f"{listed[0].field} cannot be combined with {listed[1].field}"
     _candidates.set(listed[0] if listed else None)
     if isinstance(body, dict):
-        dropped = body.keys() - GenerateReqInput.__dataclass_fields__.keys()
-        keys = {key: body[key] for key in dropped}
-        if isinstance(nested := keys.get("custom_params"), dict):
-            keys |= nested
-        for key in sorted(params.PUBLIC_KEYS & keys.keys()):
-            if keys[key] is not None:
-                return f"{key} belongs in sampling_params.custom_params"
+        dropped = {k: body[k] for k in body.keys() - GenerateReqInput.__dataclass_fields__.keys()}
+        if misplaced := keys.ours(dropped) | keys.ours(dropped.get("custom_params")):
+            return f"{min(misplaced)} belongs in sampling_params.custom_params"
     return original(body)
 
 
 async def handle_generate(original: Original, obj: GenerateReqInput, request: Request) -> Any:
-    if (call := router.scoring_call(obj)) is not None:
-        return await routes.answer(request, call)
+    if isinstance(obj.extra_key, str) and obj.extra_key.startswith(wire.CALL_PREFIX):
+        return await route.answer(request, obj.extra_key.removeprefix(wire.CALL_PREFIX))
     in_pieces = bool(obj.return_logprob and not obj.stream)
-    obj.ext_origin = Origin(in_pieces=in_pieces, candidates=_candidates.get())
-    if in_pieces:
-        return await json_pieces.with_pieces(original(obj, request))
-    return await original(obj, request)
+    obj.ext_route = RouteInfo(in_pieces=in_pieces, candidates=_candidates.get())
+    token = json_pieces.in_pieces.set(in_pieces)
+    try:
+        return await original(obj, request)
+    finally:
+        json_pieces.in_pieces.reset(token)
 
 
-async def handle_openai(original: Original, route: Any, request: Any, raw_request: Request) -> Any:
-    if (body := _grpc_body.get(None)) is not None:
-        raw_request._json = json.loads(body)
-    if openai.body_of(raw_request).get(vllm_format.KEY) is None:
-        return await _reported(original, route, request, raw_request)
-    raw_request.state.ext_prompts = prompts = VllmPrompts()
-    reply = await _reported(original, route, request, raw_request)
-    tokenizer = route.tokenizer_manager.tokenizer
-    text = (lambda _: None) if tokenizer is None else spelling_of(tokenizer).text
-    if (content := vllm_format.reported(reply, prompts, text)) is None:
-        return reply
-    if body is not None:  # the bridge would take pieces for a stream of events
-        return Response(b"".join(json_pieces.split(content)), media_type="application/json")
-    return json_pieces.response(content)
-
-
-async def handle_grpc(
-    original: Original, handle: Any, route: str, json_body: bytes, *args: Any, **kwargs: Any
-) -> None:
-    """The gRPC bridge calls the OpenAI routes with a connection that has no body."""
-    _grpc_body.set(json_body)
-    await original(handle, route, json_body, *args, **kwargs)
-
-
-async def _reported(original: Original, route: Any, request: Any, raw_request: Request) -> Any:
-    reply = await original(route, request, raw_request)
-    closes = openai.noted(raw_request, "ext_closes")
-    return reply if closes is None else forced_closes.reported(reply, closes)
+async def handle_openai(
+    original: Original, serving: Any, request: Any, raw_request: Request
+) -> Any:
+    info, tokenizer = route_of(raw_request), serving.tokenizer_manager.tokenizer
+    if keys.body_of(raw_request).get(vllm_format.KEY) is not None:
+        info.vllm = VllmPrompts()
+    reply = forced_closes.reported(await original(serving, request, raw_request), info.closes)
+    return vllm_format.reported(reply, info.vllm, tokenizer) if info.vllm else reply
 
 
 def convert_openai(
-    original: Original, route: Any, request: Any, raw_request: Request | None = None
+    original: Original, serving: Any, request: Any, raw_request: Request | None = None
 ) -> tuple[GenerateReqInput, Any]:
-    origin = openai.adapt(request, raw_request, route.tokenizer_manager.ext_scorer.encoder)
-    obj, request = original(route, request, raw_request)
-    obj.ext_origin = origin
-    if prompts := openai.noted(raw_request, "ext_prompts"):
-        top_k = openai.body_of(raw_request)[vllm_format.KEY]
-        vllm_format.ask(obj, top_k, prompts, route.tokenizer_manager.model_config.vocab_size)
+    manager = serving.tokenizer_manager
+    info = openai.adapt(request, raw_request, manager)
+    obj, request = original(serving, request, raw_request)
+    obj.ext_route = info
+    if info.vllm:
+        top_k = keys.body_of(raw_request)[vllm_format.KEY]
+        vllm_format.ask(obj, top_k, manager.model_config.vocab_size)
     return obj, request
 
 
 async def handle_messages(
-    original: Original, route: Any, request: Any, raw_request: Request
+    original: Original, serving: Any, request: Any, raw_request: Request
 ) -> Any:
     """SGLang makes a chat request of it, and would warn that it enforces no budget."""
+    info = route_of(raw_request)
     if (thinking := request.thinking) is not None:
-        raw_request.state.ext_budget_tokens, thinking.budget_tokens = thinking.budget_tokens, None
-    return await _reported(original, route, request, raw_request)
+        info.budget_tokens, thinking.budget_tokens = thinking.budget_tokens, None
+    return forced_closes.reported(await original(serving, request, raw_request), info.closes)
 
 
 async def handle_responses(
-    original: Original, route: Any, request: Any, raw_request: Request | None = None
+    original: Original, serving: Any, request: Any, raw_request: Request | None = None
 ) -> Any:
-    if raw_request is None:
-        return await original(route, request, raw_request)
-    manager, body = route.tokenizer_manager, openai.body_of(raw_request)
+    manager, info = serving.tokenizer_manager, route_of(raw_request)
     try:
-        tools = route._response_tools_to_chat_tools(request) if "negative_messages" in body else []
+        has_negative = "negative_messages" in keys.body_of(raw_request)
+        tools = serving._response_tools_to_chat_tools(request) if has_negative else None
         chat = ChatOptions(tools or None, request.chat_template_kwargs)
-        keys = openai.with_keys(None, body, manager.ext_scorer.encoder, chat)
-        params.parse(keys)  # a stream's status is sent before its prompt is tokenized
+        info.keys = keys.gather(None, raw_request, manager.ext_encoder, chat)
+        params.parse(info.keys)  # a stream's status is sent before its prompt is tokenized
     except ValueError as error:
-        return route.create_error_response(str(error))
-    closes = openai.count_closes(keys, None, raw_request, manager)
-    origin = Origin(openai=True, has_meta_info=False, chat=request, closes=closes)
-    raw_request.state.ext_request = keys, origin
-    return await _reported(original, route, request, raw_request)
+        return serving.create_error_response(str(error))
+    info.openai, info.has_meta_info, info.chat = True, False, request
+    openai.expect_closes(info, info.keys, manager)
+    return forced_closes.reported(await original(serving, request, raw_request), info.closes)
 
 
 def generate(
     original: Original, manager: TokenizerManager, obj: Any, request: Request | None = None
 ) -> Any:
     """Some routes build `obj` where no hook sees it: Responses, and Ollama's, for instance."""
-    if not isinstance(obj, GenerateReqInput):
+    if not isinstance(obj, GenerateReqInput) or obj.ext_prompt:
         return original(manager, obj, request)
-    if obj.ext_origin is NO_ORIGIN and request is not None:
-        keys, obj.ext_origin = openai.noted(request, "ext_request") or (None, NO_ORIGIN)
-        if keys is None:
-            keys = openai.with_keys(None, openai.body_of(request), manager.ext_scorer.encoder, None)
-        router.add_keys(obj, keys)
-    replies, closes = original(manager, obj, request), getattr(obj.ext_origin, "closes", None)
-    if prompts := getattr(obj.ext_origin, "vllm", None):
-        replies = vllm_format.in_order(replies, prompts)
-    return replies if closes is None else forced_closes.counted(replies, closes)
+    if obj.ext_route is NO_ROUTE and request is not None:
+        if (found := route_of(request).keys) is None:
+            found = keys.gather(None, request, manager.ext_encoder, None)
+        else:
+            obj.ext_route = route_of(request)
+        keys.add(obj, "in the body", found)
+    replies, info = original(manager, obj, request), obj.ext_route
+    if info.vllm:
+        replies = vllm_format.in_order(replies, info.vllm)
+    return replies if info.closes is None else forced_closes.counted(replies, info.closes)
 
 
 def completion_logprobs(original: Original, **lists: Any) -> Any:
@@ -146,13 +139,13 @@ def completion_logprobs(original: Original, **lists: Any) -> Any:
 
 def chat_logprobs(
     original: Original,
-    route: Any,
+    serving: Any,
     output_token_logprobs: list[Any],
     output_top_logprobs: list[Any] | None,
 ) -> list[Any]:
     lists = output_token_logprobs, output_top_logprobs
-    shown = original(route, *lists)
-    openai_logprobs.set_bytes(shown, *lists, spelling_of(route.tokenizer_manager.tokenizer))
+    shown = original(serving, *lists)
+    openai_logprobs.set_bytes(shown, *lists, spelling_of(serving.tokenizer_manager.tokenizer))
     return shown
 
 

@@ -15,7 +15,6 @@ from sglang_ext.srt.managers.io_struct import (
     ExtResult,
     LogprobRequest,
     PackLayout,
-    PackLimits,
     PromptResult,
 )
 
@@ -113,20 +112,15 @@ class ExtState:
         """Whether it is an item of a scoring call, which only prefills."""
         return self.asked.logprobs is not None and self.asked.logprobs.item is not None
 
-    def take_result(
-        self, output: Sequence[int], sent_tokens: int, limits: Callable[[], PackLimits]
-    ) -> ExtResult | None:
-        """What goes out with the output tokens up to `sent_tokens`."""
+    def take_result(self, output: Sequence[int], sent_tokens: int) -> ExtResult | None:
+        """Return what goes out with the output tokens up to `sent_tokens`."""
         prompt = records = steps = None
         if (logprobs := self.logprobs) is not None:
             if (scores := logprobs.prompt) is not None and scores.filled == len(scores.positions):
                 arrays = scores.arrays | {"token_ids": scores.token_ids}
                 version, *others = logprobs.weight_versions
-                is_pack = logprobs.asked.item and logprobs.asked.item.pack
-                prompt = PromptResult(
-                    scores.first_id, arrays, None if others else version, scores.packed,
-                    limits() if is_pack else None,
-                )  # fmt: skip
+                version = None if others else version
+                prompt = PromptResult(scores.first_id, arrays, version, scores.packed)
                 logprobs.prompt = None
             if logprobs.output is not None:
                 records = logprobs.output.take(sent_tokens)
@@ -149,13 +143,13 @@ def is_shadow(req: Req) -> bool:
 
 
 def wanted_from(req: Req) -> int:
-    """The first prompt position whose row we still want, or -1. An abort may replace the prompt."""
+    """Return the first position whose row we still want, or -1. An abort may replace the prompt."""
     logprobs = logprobs_of(req)
     return -1 if logprobs is None or (req.to_finish and not is_shadow(req)) else logprobs.start
 
 
 def pack_of(req: Req) -> PackLayout | None:
-    """Its layout, if it is a pack that has yet to be scored."""
+    """Return the request's layout, if it is a pack that has yet to be scored."""
     item = req.ext_state.logprobs.asked.item if wanted_from(req) >= 0 else None
     return None if item is None else item.pack
 
@@ -170,7 +164,7 @@ class PromptRows(NamedTuple):
 
 
 def prompt_rows(batch: ScheduleBatch) -> list[PromptRows]:
-    """The rows that are ours. SGLang keeps one of each request, for sampling, where it has none."""
+    """Return the rows that we score. A request that has none still has one row, for sampling."""
     found, first_row = [], 0
     lengths = zip(batch.reqs, batch.extend_lens, batch.extend_logprob_start_lens, strict=False)
     for req, length, skipped in lengths:

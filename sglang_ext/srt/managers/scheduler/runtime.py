@@ -14,7 +14,7 @@ from sglang_ext.srt.managers.scheduler.logprobs.prompt_logprobs import PromptLog
 from sglang_ext.srt.managers.scheduler.remasking.algorithm import Remasking
 from sglang_ext.srt.managers.scheduler.remasking.loop import Denoiser
 from sglang_ext.srt.managers.scheduler.req_state import prompt_rows
-from sglang_ext.srt.managers.scheduler.scoring.fairness import Turns
+from sglang_ext.srt.managers.scheduler.scoring.fairness import Fairness
 from sglang_ext.srt.managers.scheduler.scoring.packs import PackedBatch, Packing
 from sglang_ext.srt.managers.scheduler.scoring.shared_prefixes import SharedPrefixes
 from sglang_ext.srt.managers.scheduler.step import Plan
@@ -28,7 +28,7 @@ class Runtime:
         self.scheduler, self.capabilities = scheduler, Capabilities.of(scheduler)
         self.device = torch.device(scheduler.device)
         self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
-        self.packing, self.turns = Packing(scheduler, self.capabilities), Turns()
+        self.packing, self.fairness = Packing(scheduler, self.capabilities), Fairness()
         algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
         self.remasking: Denoiser | None = None
         if isinstance(algorithm, Remasking):

@@ -20,7 +20,7 @@ from sglang_ext.srt.compat.api import (
     process_content_for_template_format,
 )
 from sglang_ext.tokenization.joins import Ids
-from sglang_ext.tokenization.turns import Render, Turns
+from sglang_ext.tokenization.turns import Render, TurnFinder
 
 _ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
 _TEXT_PARTS, _IMAGE_PARTS = ("text", "input_text"), ("image_url", "input_image")
@@ -46,7 +46,7 @@ class Chats:
         self.manager, self.templates, self.tokenizer = manager, templates, tokenizer
 
     def prompt(self, messages: Messages, options: ChatOptions) -> GenerateReqInput:
-        """What the chat route would ask the model."""
+        """Return the request that the chat route would make."""
         chat = self._checked(messages, options)
         try:
             prompt, _ = self._route._convert_to_internal_request(chat)
@@ -57,9 +57,9 @@ class Chats:
         return prompt
 
     def unfinished(self, messages: Messages, options: ChatOptions) -> tuple[str, str, list[Any]]:
-        """The text up to the end of the last message's own, which a template may trim or follow.
+        """Return the text up to where the last message breaks off, its white space, and the images.
 
-        Returns that text less the message's last white space, the white space, and the images.
+        The white space at that message's end comes apart, since a template may trim it.
         """
         plain, images = self._plain(messages)
         if plain[-1].get("tool_calls"):
@@ -86,7 +86,7 @@ class Chats:
         (plain, images), render = self._plain(messages), self._renderer(options)
         own = (options.chat_template_kwargs or {}).get("chat_template")
         own = own or self._route.default_chat_template_kwargs.get("chat_template")
-        turns = Turns(plain, render, self.tokenizer.get_chat_template(own, options.tools))
+        turns = TurnFinder(plain, render, self.tokenizer.get_chat_template(own, options.tools))
         ids, tokens_of = self._encode(turns.text)
         found, stop = {}, 1  # the first token has nothing to be predicted from
         for index in scored:
@@ -102,7 +102,7 @@ class Chats:
         return Conversation(ids, found, [i for _, i in images], images[-1][0] if images else -1)
 
     def _encode(self, text: str) -> tuple[Ids, Callable[[int, int], range]]:
-        """The ids, and a function that gives the tokens which hold a span of characters."""
+        """Return the ids, and a function that gives the tokens which hold a span of characters."""
         if not getattr(self.tokenizer, "is_fast", False):
 
             def encode(stop: int) -> Ids:
@@ -148,7 +148,7 @@ class Chats:
         return render
 
     def _plain(self, messages: Messages) -> tuple[Messages, list[tuple[int, Any]]]:
-        """The messages in the form that the template reads, and each image with its message."""
+        """Return the messages as the template reads them, and each image with its message."""
         plain, images = [], []
         form = self.templates.jinja_template_content_format
         for index, message in enumerate(copy.deepcopy(messages)):

@@ -1,132 +1,118 @@
-"""An item as one sequence of token ids, and the positions in it that are scored."""
+"""A scoring item, or a prompt, as token ids."""
 
+import copy
+from array import array
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sglang_ext.api import calls
-from sglang_ext.api.scoring import Item, Messages, ScoreRequest
+from sglang_ext.api.errors import Code, ItemError
+from sglang_ext.api.scoring import Item, Messages, Part, ScoreRequest, TokenIds
 from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.tokenizer.chats import ChatOptions, Chats
-from sglang_ext.tokenization.joins import Ids, Texts
+from sglang_ext.tokenization.joins import TextEncoder
 
 # Finding the turns renders the messages before each, so its cost grows with their square.
 MAX_MESSAGES = 1024
 # Tokenizing takes some 300 bytes of memory for each of a text's. No real text that fits the window
 # has more bytes than this for each token, and a short one is not worth refusing.
 _BYTES_PER_TOKEN, _ALWAYS_TOKENIZED = 16, 2**20
-_NO_CHAT = ChatOptions()
+_NO_CHAT, _NOT_IDS = ChatOptions(), (str, list)
+
+# An item's ids in an even number of runs: one of context, one that is scored, and so on.
+Runs = Sequence[TokenIds]
 
 
-class Encoded(NamedTuple):
-    ids: np.ndarray
-    positions: np.ndarray  # ascending, and above 0
-    images: list[Any] | None = None  # their placeholders in `ids` are not expanded yet
-    images_end: int = 0  # no placeholder lies here or later
-    given_as_ids: bool = False
+class Images(NamedTuple):
+    data: list[Any]
+    end: int  # their placeholders, which are not expanded yet, lie before this token
+    as_ids: bool = False  # the context was given as ids
 
 
 class Context(NamedTuple):
     """Final ids, or a text whose last tokens still depend on the continuation."""
 
-    value: Ids | np.ndarray | str
+    value: str | TokenIds
     moved: str = ""  # white space that goes to the continuation
     images: list[Any] | None = None
     templated: bool = False  # it has its special tokens already
 
 
 class ItemEncoder:
+    """A tokenizer manager holds it as `ext_encoder`."""
+
     def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
-        self.manager, self.templates = manager, templates
+        self.manager, self.templates, config = manager, templates, manager.model_config
+        self.most_bytes = max(_ALWAYS_TOKENIZED, _BYTES_PER_TOKEN * config.context_len)
 
-    def check_size(self, *parts: object) -> None:
-        """Refuse texts or messages that are far too long, before they are tokenized."""
-        window, limit = self.manager.model_config.context_len, self._most_bytes
-        if (
-            size := sum(calls.size(part, image_unit=calls.MAX_BODY_BYTES) for part in parts)
-        ) > limit:
-            raise ValueError(
-                f"has some {size} bytes or ids, and the limit is {limit}, for the context window "
-                f"of {window}"
-            )
+    def with_cache(self, items: list[Any]) -> "ItemEncoder":
+        """Return a copy that has tokenized the items' pairs of texts in bulk, up to a limit."""
+        texts, total = [], 0
+        for item in items if self.manager.tokenizer is not None else ():
+            if type(item) is dict and type(continuation := item.get("continuation")) is str:
+                context = context if type(context := item.get("context")) is str else ""
+                # A lone surrogate would fail the whole batch. Its item is refused later.
+                whole = (context + continuation).encode(errors="replace")
+                if (
+                    len(whole) < self.most_bytes
+                    and (total := total + len(whole)) <= calls.MAX_TOKENS
+                ):
+                    texts += [(text := whole.decode()), text[: len(context)].rstrip()]
+        if not texts:
+            return self
+        other = copy.copy(self)
+        other.texts = self.texts.with_cache(texts)
+        return other
 
-    def encode(self, item: Item, request: ScoreRequest) -> Encoded:
-        context, continuation = item.context, item.continuation
-        if item.messages is not None:
-            return self._conversation([], item.messages, item, request)
-        if isinstance(continuation, list):
-            before = context if isinstance(context, list) else []
-            return self._conversation(before, continuation, item, request)
-        assert continuation is not None
-        head = self._context(context, _chat_options(item, request))
-        if not isinstance(continuation, str):
-            first, second = self._alone(head), continuation
+    def encode(
+        self, context: Part, continuation: Part, item: Item, request: ScoreRequest
+    ) -> tuple[Runs, Images | None]:
+        as_ids, images, options = not isinstance(context, _NOT_IDS), item.image_data, _NO_CHAT
+        if as_ids and not isinstance(continuation, _NOT_IDS):
+            before, after = self._or_start(context), continuation
         else:
-            first, second = (np.asarray(x, np.int64) for x in self._join(head, continuation))
-        ids = np.concatenate([first, second])
-        return Encoded(
-            ids, np.arange(len(first), len(ids)), item.image_data or head.images, len(first),
-            isinstance(context, np.ndarray),
-        )  # fmt: skip
-
-    def text_pairs(
-        self, contexts: list[Any], continuations: list[str], most: int
-    ) -> tuple[list[Ids], list[Ids]]:
-        """`encode` for many texts. Raises ValueError or TypeError where it cannot do as well."""
-        if not set(map(type, contexts)) <= {str, type(None)}:
-            raise TypeError
-        wholes = [(a or "") + b for a, b in zip(contexts, continuations, strict=True)]
-        sizes = [len(text.encode()) for text in wholes]
-        if max(sizes) + 2 > self._most_bytes or sum(sizes) > most:
-            raise ValueError
-        heads = [self._context(context or "", _NO_CHAT) for context in contexts]
-        own = (head.value for head in heads if isinstance(head.value, str))
-        texts = self.texts.knowing([*wholes, *own])
-        pairs = [self._join(*pair, texts) for pair in zip(heads, continuations, strict=True)]
-        return [first for first, _ in pairs], [second for _, second in pairs]
-
-    def id_contexts(self, contexts: list[Any]) -> list[Any]:
-        """These, with a token in place of each that is empty."""
-        return [x if x is not None and len(x) else self._stand_in(x) for x in contexts]
-
-    def _stand_in(self, empty: object) -> Ids:
-        if not (empty is None or isinstance(empty, str | list)):
-            raise TypeError
-        return self._or_start([])
-
-    def _join(
-        self, head: Context, continuation: str, texts: Texts | None = None
-    ) -> tuple[Any, Ids]:
-        texts = texts or self.texts
-        if isinstance(head.value, str):
-            own, after = texts.split(head.value, head.moved + continuation)
-            first = self._or_start(own if head.templated else texts.led(own))
-            return first, after if continuation else []
-        first = self._or_start(head.value)
-        opens = len(first) == 1 and first[0] == self._start_token
-        return first, (texts.plain if opens else texts.following)(continuation)
+            if type(context) is list or type(continuation) is list:
+                options = _chat_options(item, request)
+            if not request.tokenize_only:
+                self._check_size(context, continuation, *filter(None, options))
+            if type(continuation) is list:
+                return self._conversation(list(context), continuation, options, request)
+            head = self._context(context, options)
+            before, after = (array("q", ids) for ids in self._join(head, continuation))
+            images = images or head.images
+        return (before, after), Images(images, len(before), as_ids) if images else None
 
     def negative(self, item: Item, request: ScoreRequest) -> np.ndarray:
-        assert item.negative_context is not None
-        self.check_size(item.negative_context)
+        self._check_size(item.negative_context)
         context = self._context(item.negative_context, _chat_options(item, request))
         return self._without_images(context)
 
-    def prompt(
-        self, prompt: str | np.ndarray | Messages, chat: ChatOptions | None = None
-    ) -> np.ndarray:
-        """The ids that SGLang's own routes would give it, never empty."""
-        self.check_size(prompt)
+    def prompt(self, prompt: Part, chat: ChatOptions = _NO_CHAT) -> np.ndarray:
+        """Return the ids that SGLang's own routes would give a prompt, or BOS if it is empty."""
+        self._check_size(prompt)
         if isinstance(prompt, list):
-            return self._without_images(self._asked(prompt, chat or ChatOptions()))
+            return self._without_images(self._generation_prompt(prompt, chat))
         if isinstance(prompt, str):
-            return self._filled(self.texts.tokenizer.encode(prompt) if prompt else [])
-        return self._filled(prompt)
+            prompt = self.texts.tokenizer.encode(prompt) if prompt else []
+        return self._without_images(Context(prompt))
+
+    def _check_size(self, *parts: object) -> None:
+        """Refuse texts or messages that are far too long, before they are tokenized."""
+        size = sum([calls.size(part, 1, calls.MAX_BODY_BYTES) for part in parts])
+        if size > self.most_bytes:
+            raise ItemError(
+                f"has some {size} bytes or ids, and the limit is {self.most_bytes}, for the "
+                f"context window of {self.manager.model_config.context_len}",
+                Code.TOO_LONG,
+            )
 
     def _conversation(
-        self, context: Messages, continuation: Messages, item: Item, request: ScoreRequest
-    ) -> Encoded:
+        self, context: Messages, continuation: Messages, options: ChatOptions, request: ScoreRequest
+    ) -> tuple[Runs, Images | None]:
         messages = context + continuation
         if len(messages) > MAX_MESSAGES:
             raise ValueError(f"has {len(messages)} messages, and the limit is {MAX_MESSAGES}")
@@ -134,61 +120,68 @@ class ItemEncoder:
         if not scored:
             raise ValueError('has no message with the role "assistant" to score')
         scored = scored if request.scored_turns == "all" else scored[-1:]
-        found = self.chats.conversation(messages, scored, _chat_options(item, request))
-        later = (turn.start for index, turn in found.turns.items() if index > found.last_image)
-        positions = np.concatenate([np.arange(t.start, t.stop) for t in found.turns.values()])
-        ids = np.array(found.ids, np.int64)
-        return Encoded(ids, positions, found.images, next(later, len(ids)))
+        found = self.chats.conversation(messages, scored, options)
+        ids, turns = array("q", found.ids), found.turns
+        cuts = [cut for turn in turns.values() for cut in (turn.start, turn.stop)]
+        runs = [ids[start:stop] for start, stop in pairwise([0, *cuts, len(ids), len(ids)])]
+        later = (turn.start for index, turn in turns.items() if index > found.last_image)
+        return runs, Images(found.images, next(later, len(ids))) if found.images else None
 
-    def _context(self, context: str | np.ndarray | Messages, options: ChatOptions) -> Context:
-        if isinstance(context, np.ndarray):
-            return Context(context)
+    def _context(self, context: Part, options: ChatOptions) -> Context:
         if isinstance(context, str):
             kept = context.rstrip()
             return Context(kept, context[len(kept) :]) if context else Context([])
+        if not isinstance(context, list):
+            return Context(context)
         if _is_assistant(context[-1]):
             return Context(*self.chats.unfinished(context, options), templated=True)
-        return self._asked(context, options)
+        return self._generation_prompt(context, options)
 
-    def _asked(self, messages: Messages, options: ChatOptions) -> Context:
+    def _generation_prompt(self, messages: Messages, options: ChatOptions) -> Context:
         prompt = self.chats.prompt(messages, options)
         ids = prompt.input_ids
         if ids is None:
-            ids = self.texts.led(self.texts.plain(prompt.text))
+            ids = self.texts.with_bos(self.texts.plain(prompt.text))
         return Context(ids, images=prompt.image_data)
 
-    def _alone(self, context: Context) -> np.ndarray:
+    def _join(self, head: Context, continuation: str | TokenIds) -> tuple[TokenIds, TokenIds]:
+        if not isinstance(continuation, str):
+            return self._alone(head), continuation
+        texts = self.texts
+        if isinstance(head.value, str):
+            own, after = texts.split(head.value, head.moved + continuation)
+            before = self._or_start(own if head.templated else texts.with_bos(own))
+            return before, after if continuation else []
+        before = self._or_start(head.value)
+        opens = len(before) == 1 and before[0] == self._start_token
+        return before, (texts.plain if opens else texts.following)(continuation)
+
+    def _alone(self, context: Context) -> TokenIds:
         if not isinstance(context.value, str):
-            return self._filled(context.value)
+            return self._or_start(context.value)
         ids = self.texts.plain(context.value + context.moved)
-        return self._filled(ids if context.templated else self.texts.led(ids))
+        return self._or_start(ids if context.templated else self.texts.with_bos(ids))
 
     def _without_images(self, context: Context) -> np.ndarray:
         if context.images:
             raise ValueError("the unconditional stream cannot have images")
-        return self._alone(context)
+        return np.asarray(self._alone(context), np.int64)
 
-    def _filled(self, ids: Ids | np.ndarray) -> np.ndarray:
-        return np.asarray(self._or_start(ids), np.int64)
-
-    def _or_start(self, ids: Any) -> Any:
+    def _or_start(self, ids: TokenIds) -> TokenIds:
+        """Replace an empty context with BOS, or else EOS."""
         if len(ids):
             return ids
         if self._start_token is None:
             raise ValueError(
                 "the context is empty, and the model has no BOS or EOS token to stand in"
             )
-        return [self._start_token]
-
-    @property
-    def _most_bytes(self) -> int:
-        return max(_ALWAYS_TOKENIZED, _BYTES_PER_TOKEN * self.manager.model_config.context_len)
+        return array("q", [self._start_token])
 
     @cached_property
-    def texts(self) -> Texts:
+    def texts(self) -> TextEncoder:
         if self.manager.tokenizer is None:
             raise ValueError("this server has no tokenizer (--skip-tokenizer-init): send token ids")
-        return Texts(self.manager.tokenizer)
+        return TextEncoder(self.manager.tokenizer)
 
     @cached_property
     def chats(self) -> Chats:
@@ -208,9 +201,8 @@ def _is_assistant(message: dict[str, Any]) -> bool:
 
 
 def _chat_options(item: Item, request: ScoreRequest) -> ChatOptions:
+    tools, keywords = item.tools, item.chat_template_kwargs
     return ChatOptions(
-        request.tools if item.tools is None else item.tools,
-        request.chat_template_kwargs
-        if item.chat_template_kwargs is None
-        else item.chat_template_kwargs,
+        request.tools if tools is None else tools,
+        request.chat_template_kwargs if keywords is None else keywords,
     )

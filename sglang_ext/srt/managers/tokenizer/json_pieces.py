@@ -1,7 +1,7 @@
 """Replies that are written in pieces, so that other routes answer in between."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import partial
 from itertools import chain
@@ -18,14 +18,6 @@ _dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NO
 
 # True within a `/generate` whose reply goes through `response`, and so may hold lazy lists.
 in_pieces = ContextVar("in_pieces", default=False)
-
-
-async def with_pieces(handler: Awaitable[Any]) -> Any:
-    token = in_pieces.set(True)
-    try:
-        return await handler
-    finally:
-        in_pieces.reset(token)
 
 
 def response(content: Any, status_code: int = 200) -> Response:
@@ -45,13 +37,13 @@ class LazyList(ABC):
 
 
 def row_slices(array: np.ndarray) -> Iterator[slice]:
-    """Runs of rows that take a few milliseconds each to write."""
+    """Return runs of rows that take a few milliseconds each to write."""
     rows = max(1, _SLICE_VALUES * len(array) // max(1, array.size))
     return (slice(start, start + rows) for start in range(0, len(array), rows))
 
 
 def split(value: Any) -> Iterator[bytes]:
-    """`value` as JSON, a piece at a time: orjson holds the GIL for all of a call.
+    """Yield `value` as JSON, a piece at a time: orjson holds the GIL for all of a call.
 
     Only the last piece is shorter than `PIECE_BYTES`.
     """
@@ -88,7 +80,7 @@ def _json_parts(value: Any) -> Iterator[bytes]:
 
 
 def _is_small(value: Any) -> bool:
-    """A scalar, or a short array in either form. A reply may have thousands of results of these."""
+    """Tell a scalar or a short array, of which a reply may have thousands, from a large value."""
     if isinstance(value, np.ndarray):
         return value.size <= _SLICE_VALUES
     if isinstance(value, dict):

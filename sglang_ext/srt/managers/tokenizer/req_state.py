@@ -5,17 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from fastapi import Request
+from msgspec.structs import replace
 
 from sglang_ext.api.params import DEFAULTS, Params
 from sglang_ext.srt.compat.api import ReqState
 from sglang_ext.srt.layers.thinking import State
-from sglang_ext.srt.managers.io_struct import (
-    ExtRequest,
-    ExtResult,
-    Mailbox,
-    PromptResult,
-    ScoredItem,
-)
+from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, PromptResult
 from sglang_ext.srt.managers.tokenizer.spelling import Offsets
 
 
@@ -37,7 +33,7 @@ class Listed(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The same, checked."""
+    """Candidates for each position, checked and padded."""
 
     field: str
     ids: np.ndarray  # [scored tokens, the longest list]
@@ -54,9 +50,9 @@ class VllmPrompts:
     choices: list[dict[str, np.ndarray] | None] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class Origin(_Private):
-    """What the route knows of a request, as `obj.ext_origin`."""
+@dataclass(slots=True)
+class RouteInfo(_Private):
+    """What the route knows of a request, as `obj.ext_route`."""
 
     openai: bool = False  # its reply is built from SGLang's lists, and cannot hold numpy
     has_meta_info: bool = True
@@ -69,27 +65,47 @@ class Origin(_Private):
     closes: dict[int, int] | None = None  # takes each choice's `thinking_forced`, for the route
     vllm: VllmPrompts | None = None
     candidates: Listed | None = None
-    # A scoring call has parsed its own fields.
-    params: Params | None = None
-    item: ScoredItem | None = None
-    hidden_states: Mailbox | None = None
-    # Takes the request, and the ids and media that SGLang's processor made. Returns the prompt.
-    complete: Callable[[Any, list[int], Any], list[int]] | None = None
+    keys: dict[str, Any] | None = None  # from the body of a request to `/v1/responses`
 
 
-NO_ORIGIN = Origin()
+NO_ROUTE = RouteInfo()
+
+
+def route_of(connection: Request | None) -> RouteInfo:
+    """Return the one record that a connection's hooks fill in."""
+    if (state := getattr(connection, "state", None)) is None:
+        return RouteInfo()
+    if not hasattr(state, "ext_route"):
+        state.ext_route = RouteInfo()
+    return state.ext_route
 
 
 @dataclass(frozen=True, slots=True)
-class Asked(_Private):
-    """The request's keys, and what the scheduler was sent, as `obj.ext_asked`."""
+class ParsedKeys(_Private):
+    """The request's keys, and what the scheduler was sent, as `obj.ext_keys`."""
 
     params: Params = DEFAULTS
     message: ExtRequest = field(default_factory=ExtRequest)
     rows: Rows | None = None
 
 
-NOT_ASKED = Asked()
+NO_KEYS = ParsedKeys()
+
+
+@dataclass(slots=True)
+class ScoredPrompt(_Private):
+    """A prompt of a scoring call, as `obj.ext_prompt`. The hooks send it and fill in its result."""
+
+    ids: np.ndarray
+    message: Any  # an `ExtRequest` that has `logprobs`
+    # With images: the request's fields, and what takes the ids and media of SGLang's processor.
+    image_fields: dict[str, Any] | None = None
+    expand: Callable[["ScoredPrompt", list[int], Any], None] | None = None
+    result: PromptResult | None = None
+
+    def ask(self, **changes: Any) -> None:
+        """Change fields of the message's `LogprobRequest`."""
+        self.message = replace(self.message, logprobs=replace(self.message.logprobs, **changes))
 
 
 @dataclass

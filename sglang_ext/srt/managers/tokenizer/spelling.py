@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sglang_ext.srt.compat.api import token_id_to_bytes
-from sglang_ext.tokenization.joins import Texts
+from sglang_ext.tokenization.joins import TextEncoder
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
@@ -16,15 +16,16 @@ _BROKEN = "\ufffd"  # what a tokenizer decodes part of a character to
 
 class Spelling:
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self._texts = tokenizer, Texts(tokenizer)
+        self.tokenizer, self._texts = tokenizer, TextEncoder(tokenizer)
         self.text, self.raw = cache(self.decode), cache(self._raw)
+        self.alone = cache(lambda token: tokenizer.decode([token]))  # as `/generate` shows it
         self.is_byte, self.is_special = cache(self._is_byte), cache(self._is_special)
 
     def decode(self, *tokens: int) -> str:
         return self._texts.spelled(tokens)
 
     def reversible(self, token: int) -> str:
-        """Its text, or for a part of a character, one character for each byte."""
+        """Return a token's text, or for a part of a character, one character for each byte."""
         return self.raw(token).decode("latin-1") if self.is_part(token) else self.text(token)
 
     def is_part(self, token: int) -> bool:
@@ -76,7 +77,7 @@ class Offsets:
 
 
 def prompt_offsets(spelling: Spelling, text: str, tokens: Sequence[int]) -> list[int]:
-    """The same, in a given text. What the tokenizer added to it, such as BOS, has no width."""
+    """Return where each token begins in `text`. An added token, such as BOS, has no width."""
     data, at, starts = text.encode(errors="replace"), 0, []
     words = b"".join(spelling.raw(token) for token in tokens if not spelling.is_special(token))
     adds_space, lost = _spaces(words) > _spaces(data), 0

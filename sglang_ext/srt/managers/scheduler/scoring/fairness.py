@@ -6,7 +6,7 @@ from sglang_ext.srt.compat.api import ScheduleBatch
 _STEPS = 4
 
 
-class Turns:
+class Fairness:
     def __init__(self) -> None:
         self.scored_at = -_STEPS - 1
 

@@ -1,4 +1,4 @@
-"""Hidden states on their way out. See `tokenizer/hidden_states.py`."""
+"""Hidden states on their way out. See `tokenizer/scoring/hidden_states.py`."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ def send_ahead(req: Req, result: ExtResult | None, replies: bool) -> None:
 
 @functools.cache
 def _socket(address: str) -> zmq.Socket[bytes]:
-    """It never blocks. The receiver's allowance for results bounds what is queued."""
+    """It never blocks. The receiver's bound on results bounds what is queued."""
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
     socket.sndhwm = socket.linger = 0
     socket.connect(f"ipc://{address}")

@@ -79,7 +79,7 @@ class Packing:
         tokens = min(batch, self.most_tokens, scheduler.max_total_num_tokens // 2)
         windows = [layer.sliding_window_size for layer in self.layers]
         longest = min([tokens, *(window for window in windows if window > 0)])
-        return PackLimits(tokens, longest, batch, not scheduler.tree_cache.disable)
+        return PackLimits(tokens, longest, not scheduler.tree_cache.disable)
 
     def describe(self) -> str:
         if self.conflict:

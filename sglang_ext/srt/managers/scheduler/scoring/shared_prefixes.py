@@ -34,7 +34,7 @@ class SharedPrefixes:
 
 
 def _key(req: Req, cache: Any, least: int) -> Hashable:
-    """What names the request's shareable prefix, if it lacks `least` tokens of that or more."""
+    """Return a key for the request's shared prefix, if `least` of its tokens are not cached."""
     missing = req.ext_state.shared // cache.page_size * cache.page_size - req.prefix_len
     # A Mamba state is cached only where a request ends, not where the next one parts from it.
     if missing < least or cache.disable or cache.supports_mamba():

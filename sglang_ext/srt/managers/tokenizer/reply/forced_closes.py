@@ -1,7 +1,7 @@
-"""`thinking_forced` in OpenAI's and Anthropic's replies, which have no `meta_info`."""
+"""`thinking_forced`: its count, and its place in OpenAI's and Anthropic's replies."""
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -10,12 +10,25 @@ from fastapi import Response
 from fastapi.encoders import jsonable_encoder
 from fastapi.responses import StreamingResponse
 
+from sglang_ext.srt.compat.api import ReqState
+from sglang_ext.srt.layers.thinking import State
+from sglang_ext.srt.managers.tokenizer.req_state import received
+
 _KEY = "thinking_forced"
 _LAST_EVENT = re.compile(
     rb'^data: (?=.*("finish_reason": ?"|"response\.(in)?complete|"message_delta"))(\{.*)$', re.M
 )
 
 Closes = dict[int, int]  # by the index of a choice
+
+
+def count(state: ReqState, known: int | None, new_tokens: Sequence[int]) -> None:
+    """Replay the output here, so that the device reports nothing and the scheduler does no work."""
+    held, asked = received(state), state.obj.ext_keys.message.budget
+    if known is None:
+        held.budget, begun = asked.rules().replay(held.budget or State(*asked.state), new_tokens)
+        known = (held.forced or 0) + begun
+    held.forced = known
 
 
 async def counted(replies: AsyncGenerator[Any, None], closes: Closes) -> AsyncIterator[Any]:
@@ -30,8 +43,10 @@ async def counted(replies: AsyncGenerator[Any, None], closes: Closes) -> AsyncIt
             yield reply
 
 
-def reported(reply: Any, closes: Closes) -> Any:
-    """Whatever a route's handler returned, with the counts of its request."""
+def reported(reply: Any, closes: Closes | None) -> Any:
+    """Return a route's reply, of any kind, with the counts of its request."""
+    if closes is None:
+        return reply
     if isinstance(reply, AsyncGenerator):
         return _events(reply, closes)
     if isinstance(reply, StreamingResponse):

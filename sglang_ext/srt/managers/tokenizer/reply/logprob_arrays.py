@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sglang_ext.api import wire
+from sglang_ext.api.results import ARRAYS
 from sglang_ext.srt.compat.api import ReqState
 from sglang_ext.srt.layers.logprobs.scan import record_layout
 from sglang_ext.srt.managers.tokenizer.req_state import received
@@ -14,7 +15,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def shape_of(state: ReqState) -> tuple[int, int]:
-    """The request's k, and its number of shared candidates."""
+    """Return the request's k, and its number of shared candidates."""
     return state.obj.top_logprobs_num, len(state.obj.token_ids_logprob or ())
 
 
@@ -24,14 +25,14 @@ def no_tokens(top_k: int, candidates: int) -> Arrays:
 
 
 def prompt_of(state: ReqState, top_k: int) -> Arrays:
-    """Every field of the scored prompt tokens. The scheduler may have had a larger k."""
+    """Return every field of the scored prompt tokens. The scheduler may have had a larger k."""
     prompt = received(state).prompt
     arrays = no_tokens(top_k, shape_of(state)[1]) | (prompt.arrays if prompt else {})
     return arrays | {name: arrays[name][:, :top_k] for name in ("top_ids", "top_logprobs")}
 
 
 def output_from(state: ReqState, start: int) -> Arrays:
-    """Every field of the output tokens from `start` on."""
+    """Return every field of the output tokens from `start` on."""
     top_k, candidates = shape_of(state)
     if (records := received(state).records) is not None:
         size = 4 * record_layout.words(top_k, candidates)
@@ -51,51 +52,31 @@ def output_from(state: ReqState, start: int) -> Arrays:
     return arrays
 
 
-def finite(array: np.ndarray) -> np.ndarray:
-    """Contiguous, with the lowest float32 for minus infinity."""
-    if array.dtype.kind == "f" and array.size and not array.min() >= wire.LOWEST:
-        array = np.maximum(array, wire.LOWEST)
-    return np.ascontiguousarray(array)
-
-
 def reply(state: ReqState, start: int) -> dict[str, Any]:
-    """`meta_info["logprob_arrays"]`, with the output tokens from `start` on."""
-    params, origin = state.obj.ext_asked.params, state.obj.ext_origin
-    (top_k, candidates), item = shape_of(state), origin.item
-    asked = {
-        "token_ids": True,
-        "logprobs": True,
-        "top_ids": top_k > 0,
-        "top_logprobs": top_k > 0,
-        "candidate_logprobs": candidates > 0
-        or state.obj.ext_asked.rows is not None
-        or (item is not None and item.candidate_ids is not None),
-        "entropy": params.return_entropy,
-        "ranks": params.return_ranks,
+    """Return `meta_info["logprob_arrays"]`, with the output tokens from `start` on."""
+    params, (top_k, candidates) = state.obj.ext_keys.params, shape_of(state)
+    options = {
+        None: True,
+        "top_k": top_k > 0,
+        "candidate_ids": candidates > 0 or state.obj.ext_keys.rows is not None,
+        "return_entropy": params.return_entropy,
+        "return_ranks": params.return_ranks,
     }
+    names = [name for name, array in ARRAYS.items() if options.get(array.option)]
 
     def half(arrays: Arrays) -> dict[str, Any]:
-        fields = {name: finite(arrays[name]) for name, wanted in asked.items() if wanted}
+        fields = {name: wire.finite(arrays[name]) for name in names}
         if params.logprob_arrays == "base64":
             return wire.encode_arrays(fields)
-        return {name: a.tolist() for name, a in fields.items()} if origin.openai else fields
+        return {k: a.tolist() for k, a in fields.items()} if state.obj.ext_route.openai else fields
 
     held = received(state)
-    if not held.prompt_reply:
-        held.prompt_reply = half(scored := prompt_of(state, top_k))
-        if item is not None and (prompt := held.prompt) is not None:
-            greedy = scored["argmax"] == scored["token_ids"]
-            held.prompt_reply["is_greedy"] = greedy if item.pack else bool(greedy.all())
-            held.prompt_reply["weight_version"] = prompt.weight_version
-            if origin.hidden_states:
-                held.prompt_reply["hidden_states"] = scored["hidden_states"]
-            if prompt.pack_limits is not None:
-                held.prompt_reply |= {"packed": prompt.packed, "limits": tuple(prompt.pack_limits)}
+    held.prompt_reply = held.prompt_reply or half(prompt_of(state, top_k))
     return {"prompt": held.prompt_reply, "output": half(output_from(state, start))}
 
 
 def join_outputs(replies: list[dict[str, Any]]) -> dict[str, Any]:
-    """One reply for several chunks of an incremental stream."""
+    """Return one reply for several chunks of an incremental stream."""
     parts = [wire.decode_arrays(reply["output"]) for reply in replies]
     output = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     encoded = isinstance(replies[0]["output"]["logprobs"], dict)

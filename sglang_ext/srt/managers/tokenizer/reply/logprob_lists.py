@@ -3,47 +3,34 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
 
+from sglang_ext.api.wire import finite
 from sglang_ext.srt.compat.api import ReqState, TokenizerManager
 from sglang_ext.srt.managers.tokenizer.json_pieces import LazyList, row_slices
 from sglang_ext.srt.managers.tokenizer.reply.logprob_arrays import (
     Arrays,
-    finite,
     output_from,
     prompt_of,
     shape_of,
 )
 from sglang_ext.srt.managers.tokenizer.req_state import received
-
-
-class _Texts(dict[int, str]):
-    """Each token's text, decoded when it is first needed."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-
-    def __missing__(self, token: int) -> str:
-        return self.setdefault(token, self.tokenizer.decode([token]))
-
-
-_texts_of = lru_cache(maxsize=1)(_Texts)
+from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
 
 def _triples(
     tokenizer: Any, logprobs: np.ndarray, ids: np.ndarray, lengths: np.ndarray | None = None
 ) -> list[Any]:
-    """SGLang's `(logprob, id, text)`, nested as the arrays are. Rows may have `lengths`."""
+    """Return SGLang's `(logprob, id, text)`, nested as the arrays are. Rows may have `lengths`."""
     if lengths is not None:
         kept = np.arange(logprobs.shape[1]) < lengths[:, None]
         flat = iter(_triples(tokenizer, logprobs[kept], ids[kept]))
         return [list(islice(flat, length)) or None for length in lengths.tolist()]
     flat_ids = np.broadcast_to(ids, logprobs.shape).ravel().data
-    texts = repeat(None) if tokenizer is None else map(_texts_of(tokenizer).__getitem__, flat_ids)
+    texts = repeat(None) if tokenizer is None else map(spelling_of(tokenizer).alone, flat_ids)
     triples = zip(finite(logprobs).ravel().data, flat_ids, texts, strict=False)
     if logprobs.ndim == 1:
         return list(triples)
@@ -100,7 +87,7 @@ def fill(state: ReqState, tokenizer: Any, lazy: bool) -> dict[str, LazyList]:
             lists["top"] = arrays["top_logprobs"], arrays["top_ids"]
         if candidates:
             lists["token_ids"] = arrays["candidate_logprobs"], np.array(state.obj.token_ids_logprob)
-        elif side == "input" and (rows := state.obj.ext_asked.rows) and len(rows.ids):
+        elif side == "input" and (rows := state.obj.ext_keys.rows) and len(rows.ids):
             lists["token_ids"] = arrays["candidate_logprobs"], rows.ids, rows.lengths
         with _collector_paused():
             for kind, parts in lists.items():
@@ -138,6 +125,6 @@ def trim_echo(meta_info: dict[str, Any], state: ReqState) -> None:
         meta_info["output_token_logprobs"], meta_info["output_top_logprobs"] = [], []
         meta_info["output_token_logprobs_length"] = 0
     for name in (
-        ("input_top_logprobs", "output_top_logprobs") if state.obj.ext_origin.hides_top else ()
+        ("input_top_logprobs", "output_top_logprobs") if state.obj.ext_route.hides_top else ()
     ):
         meta_info[name] = [row and [] for row in meta_info.get(name, ())]

@@ -21,9 +21,9 @@ class _Placed(tuple[Any, ...]):
 
 def respell(state: ReqState, spelling: Spelling) -> None:
     """Give the new entries of SGLang's lists their text. Decoded alone, they may lose a space."""
-    held, origin = received(state), state.obj.ext_origin
+    held, route = received(state), state.obj.ext_route
     # A completion has no field for bytes, so SGLang shows a part of a character as Latin-1.
-    text = spelling.reversible if origin.completes else spelling.text
+    text = spelling.reversible if route.completes else spelling.text
 
     def spelled(entries: Iterable[Entry]) -> list[Entry]:
         return [(logprob, token, text(token)) for logprob, token, _ in entries]
@@ -33,7 +33,7 @@ def respell(state: ReqState, spelling: Spelling) -> None:
         done, held.spelled[side] = held.spelled.get(side, 0), len(own)
         tops[done:] = [row and spelled(row) for row in tops[done:]]
         new = spelled(own[done:])
-        if origin.completes and new and (side == "output" or origin.echoes):
+        if route.completes and new and (side == "output" or route.echoes):
             new = _placed(new, _offsets(state, spelling, side, [token for _, token, _ in new]))
         own[done:] = new
 

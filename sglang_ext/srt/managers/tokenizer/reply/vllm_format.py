@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,25 +10,27 @@ from fastapi import Response
 from fastapi.encoders import jsonable_encoder
 
 from sglang_ext.srt.compat.api import GenerateReqInput
-from sglang_ext.srt.managers.tokenizer.json_pieces import LazyList, row_slices
+from sglang_ext.srt.managers.tokenizer.json_pieces import LazyList, response, row_slices
 from sglang_ext.srt.managers.tokenizer.req_state import VllmPrompts
+from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
 KEY = "prompt_logprobs"
 # What vLLM writes for minus infinity.
 _NEVER = -9999.0
 
 
-def ask(obj: GenerateReqInput, top_k: object, prompts: VllmPrompts, vocab_size: int) -> None:
+def ask(obj: GenerateReqInput, top_k: object, vocab_size: int) -> None:
     """Have the prompt scored, beside whatever the route has asked for."""
     if type(top_k) is not int or not -1 <= top_k <= vocab_size:
         raise ValueError(f"{KEY} must be an integer from 0 to {vocab_size}, or -1 for all tokens")
     if obj.stream and top_k:
         raise ValueError(f"{KEY} cannot be combined with stream")
-    if not obj.stream:
-        prompts.top_k = vocab_size if top_k == -1 else top_k
+    if obj.stream:
+        obj.ext_route.vllm = None
+    else:
+        obj.ext_route.vllm.top_k = vocab_size if top_k == -1 else top_k
         obj.top_logprobs_num = obj.top_logprobs_num if obj.return_logprob else 0
         obj.return_logprob, obj.logprob_start_len = True, 0
-        obj.ext_origin = replace(obj.ext_origin, vllm=prompts)
 
 
 async def in_order(
@@ -43,10 +44,11 @@ async def in_order(
             yield reply
 
 
-def reported(reply: Any, prompts: VllmPrompts, text: Callable[[int], str | None]) -> Any:
-    """The route's reply as a dictionary that holds lazy lists, or None if it is an error."""
+def reported(reply: Any, prompts: VllmPrompts, tokenizer: Any) -> Any:
+    """Return the route's reply with the prompts' scores, unless it is an error."""
     if not prompts.choices or getattr(reply, "status_code", 200) != 200:
-        return None
+        return reply
+    text = (lambda _: None) if tokenizer is None else spelling_of(tokenizer).text
     body = orjson.loads(reply.body) if isinstance(reply, Response) else jsonable_encoder(reply)
     tables = [arrays and _Positions(arrays, prompts.top_k, text) for arrays in prompts.choices]
     if body["object"] == "chat.completion":
@@ -54,7 +56,7 @@ def reported(reply: Any, prompts: VllmPrompts, text: Callable[[int], str | None]
     else:
         for choice, table in zip(body["choices"], tables, strict=True):
             choice[KEY] = table
-    return body
+    return response(body)
 
 
 class _Positions(LazyList):

@@ -15,7 +15,7 @@ POSITIONS, ROWS = "token_ids_logprob_positions", "token_ids_logprob_rows"
 
 
 def given(body: Any) -> list[Listed]:
-    """Those of a body that SGLang's request has no field for, or that clash."""
+    """Return the body's candidates, unless SGLang's request has a field that takes them."""
     fields = body if isinstance(body, dict) else {}
     found = [
         Listed(name, fields[name]) for name in (POSITIONS, ROWS) if fields.get(name) is not None
@@ -25,7 +25,7 @@ def given(body: Any) -> list[Listed]:
 
 
 def check_batch(obj: GenerateReqInput) -> None:
-    if (listed := getattr(obj.ext_origin, "candidates", None)) is None or obj.is_single:
+    if (listed := obj.ext_route.candidates) is None or obj.is_single:
         return
     if listed.field == ROWS or obj.parallel_sample_num > 1:
         raise ValueError(f"{listed.field} cannot be combined with n, or {ROWS} with a batch")
@@ -34,9 +34,9 @@ def check_batch(obj: GenerateReqInput) -> None:
 
 
 def resolve(obj: GenerateReqInput, request: TokenizedGenerateReqInput, config: Any) -> Rows | None:
-    """None too where they are SGLang's own, and too uneven for an array."""
-    is_sglangs = obj.ext_origin.candidates is None
-    field, lists = obj.ext_origin.candidates or (ROWS, getattr(request, ROWS, None))
+    """Return the candidates as a padded array, or None if SGLang should score them."""
+    is_sglangs = obj.ext_route.candidates is None
+    field, lists = obj.ext_route.candidates or (ROWS, getattr(request, ROWS, None))
     if lists is None:
         return None
     start, length = request.logprob_start_len, len(request.input_ids or ())

@@ -1,4 +1,4 @@
-"""A request's keys, as the message that the scheduler reads."""
+"""A generation request's keys, as the message that the scheduler reads."""
 
 from sglang_ext.api.params import DIFFUSION_KEYS, Params
 from sglang_ext.srt.compat.api import TokenizedGenerateReqInput, TokenizerManager
@@ -8,30 +8,30 @@ from sglang_ext.srt.managers.io_struct import (
     LogprobRequest,
     RemaskingRequest,
 )
-from sglang_ext.srt.managers.tokenizer.req_state import Origin, Rows
+from sglang_ext.srt.managers.tokenizer.req_state import RouteInfo, Rows
 from sglang_ext.srt.managers.tokenizer.request import guidance, thinking, validation
 
 
 def build(
     params: Params,
-    origin: Origin,
+    route: RouteInfo,
     rows: Rows | None,
     request: TokenizedGenerateReqInput,
     manager: TokenizerManager,
 ) -> ExtRequest:
     return ExtRequest(
         had_custom_params=request.sampling_params.custom_params is not None,
-        logprobs=_logprobs(params, origin, rows, request),
+        logprobs=_logprobs(params, route, rows, request),
         guidance=guidance.resolve(
-            params, request, manager.ext_scorer.encoder, manager.model_config.vocab_size
+            params, request, manager.ext_encoder, manager.model_config.vocab_size
         ),
-        budget=thinking.resolve(params, origin, request, manager),
+        budget=thinking.resolve(params, route, request, manager),
         remasking=_remasking(params),
     )
 
 
 def _logprobs(
-    params: Params, origin: Origin, rows: Rows | None, request: TokenizedGenerateReqInput
+    params: Params, route: RouteInfo, rows: Rows | None, request: TokenizedGenerateReqInput
 ) -> LogprobRequest | None:
     if not request.return_logprob:
         return None
@@ -43,10 +43,8 @@ def _logprobs(
         prompt_temperature=params.prompt_temperature,
         entropy=params.return_entropy,
         ranks=params.return_ranks,
-        item=origin.item,
-        hidden_states=origin.hidden_states,
         rows=rows and CandidateRows(rows.field, len(rows.ids), rows.ids.tobytes(), rows.is_sglangs),
-        vllm_top_k=origin.vllm.top_k if origin.vllm else None,
+        vllm_top_k=route.vllm.top_k if route.vllm else None,
     )
     if asked.as_arrays and rows and len(set(rows.lengths.tolist()) | {rows.ids.shape[1]}) > 1:
         raise ValueError(f"with logprob_arrays, the lists of {rows.field} must have one length")

@@ -12,7 +12,7 @@ from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
 
 
 def prefill(request: Any) -> str | None:
-    """The text of the assistant's message that goes on, if one does."""
+    """Return the text of the assistant's message that the request continues, if any."""
     if not getattr(request, "continue_final_message", False):
         return None
     last = request.messages[-1]
@@ -20,7 +20,7 @@ def prefill(request: Any) -> str | None:
 
 
 def tokens(prompt: Sequence[int], request: Any, encoder: ItemEncoder) -> Sequence[int]:
-    """What the template writes after the last message, and the prefill."""
+    """Return what the template writes after the last message, and the prefill."""
     try:
         header = _header_length(encoder, orjson.dumps(request.chat_template_kwargs))
     except (ValueError, TypeError):  # this template takes no lone question

@@ -11,7 +11,6 @@ import numpy as np
 from sglang_ext.api.params import THINKING_KEYS, Params, check_ids
 from sglang_ext.srt.compat.api import (
     ReasoningParser,
-    ReqState,
     TokenizedGenerateReqInput,
     TokenizerManager,
     get_request_reasoning_end_token_ids,
@@ -21,7 +20,7 @@ from sglang_ext.srt.compat.api import (
 from sglang_ext.srt.layers.thinking import Rules, State
 from sglang_ext.srt.layers.thinking.rules import CLOSED
 from sglang_ext.srt.managers.io_struct import BudgetRequest
-from sglang_ext.srt.managers.tokenizer.req_state import Origin, received
+from sglang_ext.srt.managers.tokenizer.req_state import RouteInfo
 from sglang_ext.srt.managers.tokenizer.request import open_turn
 
 logger = logging.getLogger(__name__)
@@ -30,10 +29,10 @@ _GRAMMARS = "json_schema", "regex", "ebnf", "structural_tag"
 
 
 def resolve(
-    params: Params, origin: Origin, request: TokenizedGenerateReqInput, manager: TokenizerManager
+    params: Params, route: RouteInfo, request: TokenizedGenerateReqInput, manager: TokenizerManager
 ) -> BudgetRequest | None:
     """Anthropic's `budget_tokens` alone is no reason to refuse what stock SGLang serves."""
-    budget, hint = params.thinking_token_budget, origin.budget_tokens
+    budget, hint = params.thinking_token_budget, route.budget_tokens
     if budget >= 0 or params.thinking_loop_repeats:
         key = "thinking_token_budget" if budget >= 0 else "thinking_loop_repeats"
     elif hint is not None:
@@ -44,7 +43,7 @@ def resolve(
     optional = THINKING_KEYS.isdisjoint(params.model_fields_set)
     try:
         markers = _Markers(manager, request.sampling_params.custom_params, key)
-        rules, state = _start(markers.rules(params, budget), markers, origin, request)
+        rules, state = _start(markers.rules(params, budget), markers, route, request)
     except ValueError as error:
         if not optional:
             raise
@@ -57,16 +56,16 @@ def resolve(
 
 
 def _start(
-    rules: Rules, markers: "_Markers", origin: Origin, request: TokenizedGenerateReqInput
+    rules: Rules, markers: "_Markers", route: RouteInfo, request: TokenizedGenerateReqInput
 ) -> tuple[Rules, State]:
-    """The rules of the output, and the state in which it begins."""
+    """Return the rules of the output, and the state in which it begins."""
     sampling, key = request.sampling_params, markers.key
     if (sampling.beam_width or 1) > 1 or request.session_params is not None:
         name = "beam_width" if request.session_params is None else "session_params"
         raise ValueError(f"{key} cannot be combined with {name}")
-    prompt, prefill = request.input_ids or (), open_turn.prefill(origin.chat)
-    if origin.chat is not None:
-        prompt = open_turn.tokens(prompt, origin.chat, markers.encoder)
+    prompt, prefill = request.input_ids or (), open_turn.prefill(route.chat)
+    if route.chat is not None:
+        prompt = open_turn.tokens(prompt, route.chat, markers.encoder)
     state = rules.after_prompt(prompt)
     is_over = state is not None and state.spent == CLOSED and prefill is not None
     assumed_open = request.require_reasoning and markers.detector is not None
@@ -78,7 +77,7 @@ def _start(
     if (grammar := next((name for name in _GRAMMARS if getattr(sampling, name)), None)) is None:
         return rules, state
     # JSON holds no thought, and neither does a turn in which SGLang's parser expects none.
-    thinking_is_off = origin.chat is not None and markers.detector and not assumed_open
+    thinking_is_off = route.chat is not None and markers.detector and not assumed_open
     if not (state.spent == CLOSED and (grammar == "json_schema" or thinking_is_off)):
         end, close = rules.ends[0], rules.close
         deferred = assumed_open and not get_request_reasoning_in_grammar(sampling.custom_params)
@@ -95,21 +94,12 @@ def _start(
     return dataclasses.replace(rules, start=[]), State(spent=state.spent)
 
 
-def count_closes(state: ReqState, counted: int | None, new_tokens: Sequence[int]) -> None:
-    """Replay the output here, so that the device reports nothing and the scheduler does no work."""
-    held, asked = received(state), state.obj.ext_asked.message.budget
-    if counted is None:
-        held.budget, begun = asked.rules().replay(held.budget or State(*asked.state), new_tokens)
-        counted = (held.forced or 0) + begun
-    held.forced = counted
-
-
 class _Markers:
     def __init__(
         self, manager: TokenizerManager, custom_params: dict[str, Any] | None, key: str
     ) -> None:
         self.tokenizer, self.vocab_size = manager.tokenizer, manager.model_config.vocab_size
-        self.custom_params, self.key, self.encoder = custom_params, key, manager.ext_scorer.encoder
+        self.custom_params, self.key, self.encoder = custom_params, key, manager.ext_encoder
         parser = get_serving().reasoning_parser
         self.detector = _detector(parser, manager) if parser and self.tokenizer else None
 

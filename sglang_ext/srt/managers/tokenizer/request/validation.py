@@ -53,9 +53,9 @@ def check_request(
     if not envs.SGLANG_USE_PICKLE_IPC.get():
         _check_custom_params(request.sampling_params.custom_params)
     _check_prompt(request, config.vocab_size)
-    if request.return_logprob and obj.ext_origin.item is None:
+    if request.return_logprob:
         _check_size(request, config.context_len)
-    if vllm := obj.ext_origin.vllm:
+    if vllm := obj.ext_route.vllm:
         _check_values("prompt_logprobs asks", vllm.top_k, len(request.input_ids or ()) - 1)
     _check_params(params, obj, request)
 
@@ -85,7 +85,7 @@ def _check_params(
     params: Params, obj: GenerateReqInput, request: TokenizedGenerateReqInput
 ) -> None:
     for name in "logprob_arrays", "return_unmask_steps":
-        if getattr(params, name) and not obj.ext_origin.has_meta_info:
+        if getattr(params, name) and not obj.ext_route.has_meta_info:
             raise ValueError(
                 f"the result of {name} comes back in meta_info: use /generate, or the chat route "
                 "with return_meta_info"
@@ -100,7 +100,7 @@ def _check_params(
     if not request.return_logprob:
         raise ValueError("logprob_arrays needs return_logprob (logprobs, on the chat route)")
     flat = obj.return_flat_raw_top_logprobs or obj.return_flat_raw_output_top_logprobs
-    if flat and not obj.ext_origin.openai:
+    if flat and not obj.ext_route.openai:
         raise ValueError("logprob_arrays cannot be combined with return_flat_raw_top_logprobs")
 
 
@@ -122,7 +122,7 @@ def _check_values(who_asks: str, width: int, tokens: int) -> None:
 
 
 def needs_sglangs_logprobs(request: TokenizedGenerateReqInput, rows: Rows | None) -> str | None:
-    """The field, if any, under which SGLang reads other logprobs than ours."""
+    """Return the field, if any, under which SGLang reads other logprobs than ours."""
     fields = {
         "beam_width": (request.sampling_params.beam_width or 1) > 1,
         "multi_item_delimiter_indices": request.multi_item_delimiter_indices is not None,

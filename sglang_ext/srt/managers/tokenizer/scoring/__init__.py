@@ -1,1 +1,1 @@
-"""`POST /v1/logprobs`. `service` calls the four steps: `read`, `plan`, `send` and `write`."""
+"""`POST /v1/logprobs`. `service` takes a call through four steps: read, plan, send and write."""

@@ -9,16 +9,16 @@ import os
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+import weakref
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import zmq
 
 from sglang_ext.api import wire
-from sglang_ext.srt.managers.io_struct import Mailbox
+from sglang_ext.srt.managers.io_struct import Mailbox, PromptResult
+from sglang_ext.srt.managers.tokenizer.req_state import ScoredPrompt
 
 # So many values are widened by one thread, in a few milliseconds.
 _SLICE_VALUES = 1 << 20
@@ -28,31 +28,30 @@ class Inbox:
     def __init__(self) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="sglang-ext-")
         self.address = os.path.join(self.folder.name, "states")
-        self.awaited: dict[str, Future[Any]] = {}
+        # States that come after their call has ended find no future, and are dropped.
+        self.awaited = weakref.WeakValueDictionary[str, Future[Any]]()
         socket = zmq.Context().socket(zmq.PULL)
         socket.bind(f"ipc://{self.address}")
         threading.Thread(target=self._receive, args=[socket], daemon=True).start()
 
-    @contextmanager
-    def mailbox(self) -> Iterator[Mailbox]:
-        """For one request. What comes after it is closed is dropped."""
-        self.awaited[ticket := uuid.uuid4().hex] = Future()
-        try:
-            yield Mailbox(self.address, ticket)
-        finally:
-            del self.awaited[ticket]
+    def expect(self, prompt: ScoredPrompt) -> Future[Any]:
+        """Have a prompt's states sent here."""
+        self.awaited[ticket := uuid.uuid4().hex] = future = Future[Any]()
+        prompt.ask(hidden_states=Mailbox(self.address, ticket))
+        return future
 
-    async def collect(self, mailbox: Mailbox, arrays: dict[str, Any], widen: bool) -> None:
-        """Complete a result's `arrays`. With `widen`, its states become float32."""
-        if not len(states := arrays["hidden_states"]):
-            data = await asyncio.wrap_future(self.awaited[mailbox.ticket])
+    @staticmethod
+    async def collect(future: Future[Any], result: PromptResult, widen: bool) -> None:
+        """Put the states into their result. With `widen`, they become float32."""
+        if not len(states := result.arrays["hidden_states"]):
+            data = await asyncio.wrap_future(future)
             states = np.frombuffer(data, states.dtype).reshape(-1, states.shape[1])
         if widen:
             narrow, states = states, np.empty(states.shape, np.float32)
             parts = (np.array_split(x, x.size // _SLICE_VALUES + 1) for x in (narrow, states))
             pairs = zip(*parts, strict=True)
             await asyncio.gather(*(asyncio.to_thread(wire.widen, *pair) for pair in pairs))
-        arrays["hidden_states"] = states
+        result.arrays["hidden_states"] = states
 
     def _receive(self, socket: zmq.Socket[bytes]) -> None:
         while True:

@@ -2,67 +2,43 @@
 
 from typing import Any
 
-from pydantic import BaseModel
-
-from sglang_ext.api.scoring import ScoreRequest
-
-
-class BinaryArray(BaseModel):
-    """Little-endian bytes in row-major order, in base64."""
-
-    dtype: str
-    shape: list[int]
-    data: str
+from sglang_ext.api.results import ARRAYS
+from sglang_ext.api.scoring import Item, ScoreRequest
 
 
-class ScoreResult(BaseModel):
-    """An item's scored tokens. Under `tokenize_only`, it has only `input_ids` and `positions`."""
-
-    token_ids: list[int] | BinaryArray = []
-    logprobs: list[float] | BinaryArray = []
-    sum_logprob: float = 0
-    is_greedy: bool = False
-    weight_version: str | None = None
-    top_ids: list[list[int]] | BinaryArray | None = None
-    top_logprobs: list[list[float]] | BinaryArray | None = None
-    candidate_logprobs: list[list[float]] | BinaryArray | None = None
-    entropy: list[float] | BinaryArray | None = None
-    ranks: list[int] | BinaryArray | None = None
-    input_ids: list[int] | BinaryArray | None = None
-    positions: list[int] | BinaryArray | None = None
-    hidden_states: list[list[float]] | BinaryArray | None = None
+def _object(required: bool = True, **fields: Any) -> dict[str, Any]:
+    """Return the schema of an object. A field is a schema, or the names of its types."""
+    schemas = {name: x if isinstance(x, dict) else {"type": x} for name, x in fields.items()}
+    return {"type": "object", "properties": schemas, "required": list(fields) * required}
 
 
-class ScoreUsage(BaseModel):
-    prompt_tokens: int
-    cached_tokens: int
-    scored_tokens: int
-
-
-class ScoringModel(BaseModel):
-    name: str
-    revision: str | None
-    dtype: str
-    quantization: str | None
-    chat_template: str | None
-
-
-class Vocabulary(BaseModel):
-    size: int
-    checksum: str | None
-
-
-class ScoreReply(BaseModel):
-    results: list[ScoreResult]
-    usage: ScoreUsage
-    model: ScoringModel
-    vocabulary: Vocabulary | None = None
+def _list(member: dict[str, Any], depth: int = 1) -> dict[str, Any]:
+    return _list({"type": "array", "items": member}, depth - 1) if depth else member
 
 
 def description() -> dict[str, Any]:
-    """Keywords of `add_api_route`."""
-    schema = ScoreRequest.model_json_schema()
-    schema["properties"]["items"]["items"] = schema.pop("$defs")["Item"]
-    body = {"required": True, "content": {"application/json": {"schema": schema}}}
-    replies = {200: {"model": ScoreReply}, 400: {"description": "Bad input, named in `message`"}}
+    """Return the keywords of `add_api_route`."""
+    text, numbers = ["string", "null"], {"type": ["number", "null"]}
+    binary = _object(dtype="string", shape=_list({"type": "integer"}), data="string")
+    result = _object(
+        False,
+        **{name: {"anyOf": [_list(numbers, x.ndim), binary]} for name, x in ARRAYS.items()},
+        sum_logprob=numbers,
+        is_greedy="boolean",
+        weight_version=text,
+        error=_object(code="string", message="string"),
+    )
+    reply = _object(
+        results=_list(result),
+        usage=_object(prompt_tokens="integer", cached_tokens="integer", scored_tokens="integer"),
+        model=_object(name=text, revision=text, dtype=text, quantization=text, chat_template=text),
+    )
+    reply["properties"]["vocabulary"] = _object(size="integer", checksum=text)
+    request = ScoreRequest.model_json_schema()
+    request["properties"]["items"]["items"] = Item.model_json_schema()
+    body = {"required": True, "content": {"application/json": {"schema": request}}}
+    replies = {
+        200: {"content": {"application/json": {"schema": reply}}},
+        400: {"description": "Bad input, named in `message`"},
+    }
     return {"openapi_extra": {"requestBody": body}, "responses": replies}

@@ -1,7 +1,8 @@
 """Short items as packs: one request that holds many, with each shared beginning only once.
 
-Items are sorted by context, and each keeps only the tokens that it does not share with the one
-before. That writes their tree depth first, so the tokens that see a token follow it in one run.
+Items `A B C` and `A B D` are sent as `A B C D`, with a mask that lets `D` attend to `A B` but not
+to `C`. Sorted by context, the tokens that attend to a token follow it in one run, so that mask is
+one number for each token.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_ext.srt.managers.io_struct import PackLayout, PackLimits, ScoredItem
-from sglang_ext.srt.managers.tokenizer.scoring.sequences import Sequences, bounds_of, ranges
+from sglang_ext.srt.managers.tokenizer.scoring.call import Sequences, bounds_of, ranges
 
 # Fewer items cost little as requests of their own, which leave their contexts in the prefix cache.
 MIN_ITEMS = 64
@@ -29,13 +30,13 @@ class Pack(NamedTuple):
     def request(
         self, sequences: Sequences, candidate_ids: bytes | None
     ) -> tuple[np.ndarray, ScoredItem]:
-        """The ids to feed, and what says the rest."""
+        """Return the ids to feed, and the `ScoredItem` that describes them."""
         items, shared = self.items, self.shared
         own, origins = sequences.fed[items] - shared, sequences.bounds[items]
         offsets, depths = bounds_of(own), ranges(shared, own)
         ids = sequences.ids[depths + origins.repeat(own)]
         ends = offsets[_first_at_most(shared, np.arange(1, len(items) + 1).repeat(own), depths)]
-        counts = np.diff(sequences.scored_bounds)[items]
+        counts = sequences.scored[items]
         positions = sequences.positions[ranges(sequences.scored_bounds[items], counts)]
         targets = sequences.ids[positions + origins.repeat(counts)]
         places = positions + (offsets[:-1] - shared).repeat(counts)
@@ -44,7 +45,7 @@ class Pack(NamedTuple):
 
 
 def plan(sequences: Sequences, items: np.ndarray, limits: PackLimits) -> list[Pack]:
-    """Packs of those `items` that gain by it."""
+    """Return packs of the `items` that gain by it."""
     items = items[sequences.fed[items] <= limits.longest]
     if len(items) < MIN_ITEMS:
         return []
@@ -62,7 +63,7 @@ def plan(sequences: Sequences, items: np.ndarray, limits: PackLimits) -> list[Pa
 
 
 def _sorted(sequences: Sequences, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The items by context; the tokens that each shares with the one before; its context's rank."""
+    """Return the sorted items, what each shares with the one before, and its context's rank."""
     data, origins = sequences.ids.tobytes(), 4 * sequences.bounds[items]
     spans = map(slice, origins.tolist(), (origins + 4 * sequences.starts[items]).tolist())
     keys = list(map(data.__getitem__, spans))
@@ -76,7 +77,7 @@ def _sorted(sequences: Sequences, items: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _common(sequences: Sequences, these: np.ndarray, those: np.ndarray) -> np.ndarray:
-    """The length of the beginning that each pair of contexts has in common."""
+    """Return the length of the beginning that each pair of contexts has in common."""
     most = np.minimum(sequences.starts[these], sequences.starts[those])
     one, other = (sequences.ids[ranges(sequences.bounds[side], most)] for side in (these, those))
     differing, bounds = np.r_[np.flatnonzero(one != other), len(one)], bounds_of(most)[:-1]
@@ -104,7 +105,7 @@ def _cut(sequences: Sequences, items: np.ndarray, shared: np.ndarray, size: int)
 
 
 def _first_at_most(values: np.ndarray, starts: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """For each start, the first index from there whose value is at most its limit, or the end."""
+    """Return, for each start, the first index from there whose value is at most its limit."""
     least = [np.r_[values, 0]]  # of the 1, 2, 4, ... values from each index on
     while (step := 1 << len(least) - 1) < len(values) and least[-1].any():
         least.append(np.minimum(least[-1], np.r_[least[-1][step:], np.zeros(step, np.int64)]))

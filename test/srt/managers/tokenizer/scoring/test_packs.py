@@ -7,15 +7,14 @@ from support.packed import bulk_items
 
 from sglang_ext.srt.managers.io_struct import PackLimits
 from sglang_ext.srt.managers.tokenizer.scoring import packs
-from sglang_ext.srt.managers.tokenizer.scoring.sequences import Sequences
+from sglang_ext.srt.managers.tokenizer.scoring.call import Sequences, bounds_of
 
 
 def planned(items, tokens, longest=None):
-    sequences = Sequences.of(
-        [np.array(item["context"] + item["continuation"]) for item in items],
-        [len(item["context"]) + np.arange(len(item["continuation"])) for item in items],
-    )
-    limits = PackLimits(tokens, longest or tokens, tokens, True)
+    parts = [item[name] for item in items for name in ("context", "continuation")]
+    runs = bounds_of(list(map(len, parts)))
+    sequences = Sequences.of(np.concatenate(parts), runs, runs[::2])
+    limits = PackLimits(tokens, longest or tokens, True)
     return sequences, packs.plan(sequences, np.arange(len(items)), limits)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_ext.srt.managers.tokenizer.scoring.allowance import Allowance
+from sglang_ext.srt.managers.tokenizer.scoring.semaphore import WeightedSemaphore
 
 holders = st.tuples(st.integers(0, 14), st.integers(0, 5), st.none() | st.integers(0, 9))
 
@@ -14,14 +14,14 @@ holders = st.tuples(st.integers(0, 14), st.integers(0, 5), st.none() | st.intege
 @settings(max_examples=200)
 @given(st.lists(holders, max_size=12))
 def test_holders_keep_their_order_and_the_bound_even_if_some_are_cancelled(plans):
-    allowance, held, order = Allowance(10), {}, []
+    semaphore, held, order = WeightedSemaphore(10), {}, []
 
     async def pause(turns):
         for _ in range(turns):
             await asyncio.sleep(0)
 
     async def hold(index, amount, turns):
-        async with allowance.take(amount):
+        async with semaphore.take(amount):
             held[index] = min(amount, 10)
             order.append(index)
             try:

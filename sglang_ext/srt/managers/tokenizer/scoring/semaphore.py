@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Allowance:
-    """A semaphore of which each holder takes an amount. Those that must wait keep their order."""
+class WeightedSemaphore:
+    """A semaphore of which each holder takes an amount. Waiters keep their order."""
 
     def __init__(self, size: int) -> None:
         self.size = self._free = size

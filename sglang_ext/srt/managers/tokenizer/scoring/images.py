@@ -10,42 +10,39 @@ import numpy as np
 import torch
 
 from sglang_ext.srt.compat.api import TransformersAutoMultimodalProcessor
-from sglang_ext.srt.managers.tokenizer.encoder import Encoded, ItemEncoder
+from sglang_ext.srt.managers.tokenizer.encoder import Images, ItemEncoder
 
 
-def request_fields(item: Encoded, encoder: ItemEncoder) -> dict[str, Any]:
-    """Those of a `/generate` whose prompt is the processor's share."""
-    manager = encoder.manager
-    if manager.mm_processor is None:
-        raise ValueError("this model takes no images")
-    ids = item.ids[: item.images_end].tolist()
+def request_fields(item: np.ndarray, images: Images, encoder: ItemEncoder) -> dict[str, Any]:
+    """Return the fields of a `/generate` whose prompt is the processor's share of the item."""
+    manager, ids = encoder.manager, item[: images.end].tolist()
     if isinstance(manager.mm_processor, TransformersAutoMultimodalProcessor):
         # It takes only text, and adds BOS even to a text that has it.
-        lead = encoder.texts.lead
-        ids = ids[len(lead) :] if ids[: len(lead)] == lead else ids
-    elif item.given_as_ids:
-        return {"input_ids": ids, "image_data": item.images}
+        bos = encoder.texts.bos
+        ids = ids[len(bos) :] if ids[: len(bos)] == bos else ids
+    elif images.as_ids:
+        return {"input_ids": ids, "image_data": images.data}
     text = manager.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    return {"text": text, "image_data": item.images}
+    return {"text": text, "image_data": images.data}
 
 
-def expanded(item: Encoded, processed: list[int], media: Any) -> Encoded:
-    """The item, with the processor's ids in place of its share."""
+def expanded(
+    ids: np.ndarray, positions: np.ndarray, end: int, processed: list[int], media: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return an item's ids and positions, with the processor's ids in place of the first `end`."""
     if media is None or not media.mm_items:
         raise ValueError("the context has no placeholder for an image")
-    head, tail = item.ids[: item.images_end], item.ids[item.images_end :]
-    if media.im_token_id is not None and media.im_token_id in tail:
+    if media.im_token_id is not None and media.im_token_id in ids[end:]:
         raise ValueError("an image's placeholder belongs in the context, and cannot be scored")
-    early = item.positions[item.positions < len(head)]
+    early = positions[positions < end]
     runs = np.split(early, np.flatnonzero(np.diff(early) > 1) + 1) if len(early) else []
-    moved = [run + _shift(run, head, processed) for run in runs]
-    moved.append(item.positions[len(early) :] + len(processed) - len(head))
-    ids = np.concatenate([np.array(processed, np.int64), tail])
-    return item._replace(ids=ids, positions=np.concatenate(moved), images_end=len(processed))
+    moved = [run + _shift(run, ids[:end], processed) for run in runs]
+    moved.append(positions[len(early) :] + len(processed) - end)
+    return np.concatenate([np.array(processed, np.int32), ids[end:]]), np.concatenate(moved)
 
 
 def _shift(run: np.ndarray, before: np.ndarray, after: list[int]) -> int:
-    """How far a turn has moved. If its ids occur several times, it is still the same in order."""
+    """Return how far a turn has moved. Where its ids occur several times, their order decides."""
 
     def occurrences(ids: list[int]) -> list[int]:
         return [

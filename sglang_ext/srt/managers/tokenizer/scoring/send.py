@@ -1,0 +1,180 @@
+"""Step 3: a call's requests go SGLang's own way, and their results come back typed."""
+
+import asyncio
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import aclosing
+from functools import cached_property
+from typing import Any
+
+import fastapi
+import numpy as np
+
+from sglang_ext.api.errors import Code, ItemError
+from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
+from sglang_ext.srt.managers.io_struct import PACK_LIMITS_KEY, PackLimits, PromptResult
+from sglang_ext.srt.managers.tokenizer.req_state import ScoredPrompt
+from sglang_ext.srt.managers.tokenizer.scoring.call import Call
+from sglang_ext.srt.managers.tokenizer.scoring.hidden_states import Inbox
+from sglang_ext.srt.managers.tokenizer.scoring.packs import LONG_ROOT, Pack
+from sglang_ext.srt.managers.tokenizer.scoring.plan import Request, chunk_tokens, queue_size
+from sglang_ext.srt.managers.tokenizer.scoring.prompts import PromptBuilder
+from sglang_ext.srt.managers.tokenizer.scoring.semaphore import WeightedSemaphore
+
+# For each call and replica: enough to keep it busy, while other clients get a turn in its queue.
+_BATCHES_IN_FLIGHT, _PACKS_IN_FLIGHT = 16, 32
+# For each replica, over all calls: a chunk that runs, one that is launched, and two on their way.
+_PACKED_CHUNKS_IN_FLIGHT = 4
+# For each replica, over all calls. A processed image can take tens of megabytes.
+_IMAGE_ITEMS_IN_FLIGHT = 16
+# All of these override the server's `--preferred-sampling-params`.
+_SAMPLING = {"max_new_tokens": 0, "temperature": 0, "custom_params": None, "beam_width": None}
+
+
+class Dispatcher:
+    """The way to SGLang that all calls share, and the bounds on what is under way."""
+
+    def __init__(self, manager: TokenizerManager) -> None:
+        self.manager, self.queue_places = manager, WeightedSemaphore(queue_size())
+        self.image_places = asyncio.Semaphore(_IMAGE_ITEMS_IN_FLIGHT * self.replicas)
+        chunks = _PACKED_CHUNKS_IN_FLIGHT * self.replicas
+        self.packed_tokens = WeightedSemaphore(chunks * chunk_tokens())
+        self.limits: PackLimits | None = None
+
+    @property
+    def replicas(self) -> int:
+        return max(1, self.manager.elastic_worker_count)
+
+    @cached_property
+    def inbox(self) -> Inbox:
+        return Inbox()
+
+    async def pack_limits(self) -> PackLimits:
+        if self.limits is None:
+            # Cancelled, the question would leave its answer for SGLang's next one.
+            states = await asyncio.shield(self.manager.get_internal_state())
+            self.limits = min(PackLimits(*state.get(PACK_LIMITS_KEY, ())) for state in states)
+        return self.limits
+
+    async def generate(self, obj: GenerateReqInput, connection: fastapi.Request | None) -> int:
+        """Wait for a request's end, and return how many of its tokens were cached."""
+        async with aclosing(self.manager.generate_request(obj, connection)) as stream:
+            [replies] = [reply async for reply in stream]
+        return sum(
+            x["meta_info"]["cached_tokens"] for x in ([replies] if obj.is_single else replies)
+        )
+
+
+class Sender:
+    """Sends one call's requests, and hands `store` each valid result with its items."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        call: Call,
+        lora_path: str | None,
+        connection: fastapi.Request | None,
+        store: Callable[[list[int], PromptResult], None],
+    ) -> None:
+        self.dispatcher, self.call, self.connection, self.store = (
+            dispatcher,
+            call,
+            connection,
+            store,
+        )
+        self.prompts = PromptBuilder(call, dispatcher.manager.ext_encoder)
+        self.fields = {"lora_path": lora_path} | call.options.model_dump(
+            include={"cache_salt", "priority", "routed_dp_rank"}
+        )
+        self.replicas = dispatcher.replicas if call.options.routed_dp_rank is None else 1
+        self.priming: dict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.primed: set[Hashable] = set()
+        self.may_pack = True
+
+    async def send(self, requests: list[Request]) -> None:
+        """An item is left without a result if its pack failed, or if the weights changed."""
+        most = _PACKS_IN_FLIGHT if any(x.pack for x in requests) else _BATCHES_IN_FLIGHT
+        places = asyncio.Semaphore(most * self.replicas)
+        try:
+            async with asyncio.TaskGroup() as tasks:  # SGLang aborts what a cancelled task sent
+                for request in requests:
+                    await places.acquire()
+                    task = tasks.create_task(self._score(request))
+                    task.add_done_callback(lambda _: places.release())
+                    await asyncio.sleep(0)  # lets other routes answer in between
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        # What such an item left in the prefix cache is of no use when it is sent again.
+        self.fields["cache_salt"] = uuid.uuid4().hex
+
+    async def _score(self, request: Request) -> None:
+        has_images = request.items[0] in self.call.images
+        refusals = Exception if has_images else ValueError  # each image processor has its own
+        try:
+            if request.pack:
+                return await self._score_pack(request, request.pack)
+            prompts = [self.prompts.of_item(index) for index in request.items]
+            for index, result in zip(request.items, await self._run(prompts, request), strict=True):
+                if result.weight_version is not None:
+                    self.store([index], result)
+        except fastapi.HTTPException:
+            raise
+        except refusals as error:
+            await self._blame(request, error, Code.BAD_IMAGE if has_images else Code.TOO_LARGE)
+
+    async def _score_pack(self, request: Request, pack: Pack) -> None:
+        if (prefix := request.prefix) is not None:
+            key = request.replica, prefix[: len(prefix) // LONG_ROOT * LONG_ROOT].tobytes()
+            async with self.priming[key]:
+                if key not in self.primed:
+                    await self._run([self.prompts.of_prefix(prefix)], request)
+                    self.primed.add(key)
+                    self.call.cached_tokens -= len(prefix)
+        saved = int(pack.shared.sum())
+        own = int(self.call.sequences.fed[pack.items].sum()) - saved - pack.common
+        async with self.dispatcher.packed_tokens.take(own):
+            if not self.may_pack:
+                return
+            [result] = await self._run([self.prompts.of_pack(pack)], request)
+        if result.packed:
+            self.call.cached_tokens += saved
+            self.store(request.items, result)
+        else:
+            self.may_pack, self.dispatcher.limits = False, None
+
+    async def _blame(self, request: Request, error: Exception, code: Code) -> None:
+        """Find the item that SGLang refused. If it refuses one token too, the call is at fault."""
+        await self._run([self.prompts.of_prefix(np.zeros(1, np.int32))], request)
+        if len(request.items) > 1:
+            for index in request.items:
+                await self._score(Request([index], request.replica))
+        else:
+            known = isinstance(error, ItemError)
+            self.call.fail(request.items[0], error if known else ItemError(str(error)[:500], code))
+
+    async def _run(self, prompts: list[ScoredPrompt], request: Request) -> list[PromptResult]:
+        dispatcher, options = self.dispatcher, self.call.options
+        fields = self.fields | {"return_logprob": True, "sampling_params": dict(_SAMPLING)}
+        if request.replica is not None:
+            fields["routed_dp_rank"] = request.replica
+        awaited = [dispatcher.inbox.expect(x) for x in prompts if options.return_hidden_states]
+        async with dispatcher.queue_places.take(len(prompts)):
+            cached = await self._generate(prompts, fields)
+        self.call.cached_tokens += cached
+        results = [prompt.result for prompt in prompts if prompt.result]
+        if len(results) < len(prompts):
+            raise fastapi.HTTPException(503, f"items[{request.items[0]}] was aborted")
+        widen = options.encoding == "json"
+        await asyncio.gather(*map(Inbox.collect, awaited, results, [widen] * len(results)))
+        return results
+
+    async def _generate(self, prompts: list[ScoredPrompt], fields: dict[str, Any]) -> int:
+        if image_fields := prompts[0].image_fields:
+            single = GenerateReqInput(**image_fields, **fields)
+            [single.ext_prompt] = prompts
+            async with self.dispatcher.image_places:
+                return await self.dispatcher.generate(single, self.connection)
+        batch = GenerateReqInput(input_ids=[prompt.ids.tolist() for prompt in prompts], **fields)
+        batch.ext_prompt = prompts
+        return await self.dispatcher.generate(batch, self.connection)

@@ -1,0 +1,53 @@
+"""A scoring call, from its body to its reply."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+from fastapi import Request
+
+from sglang_ext.api.calls import MAX_BODY_BYTES
+from sglang_ext.srt.compat.api import OpenAIServingCompletion, TemplateManager, TokenizerManager
+from sglang_ext.srt.managers.io_struct import PackLimits
+from sglang_ext.srt.managers.tokenizer.scoring import packs, write
+from sglang_ext.srt.managers.tokenizer.scoring.plan import plan
+from sglang_ext.srt.managers.tokenizer.scoring.read import read
+from sglang_ext.srt.managers.tokenizer.scoring.semaphore import WeightedSemaphore
+from sglang_ext.srt.managers.tokenizer.scoring.send import Dispatcher, Sender
+
+# Over all calls: how many are parsed and tokenized at once, and the bytes of their results.
+_READERS, _RESULT_BYTES = 2, 2**30
+
+
+class ScoringService:
+    """Serves `POST /v1/logprobs` and `score`. A tokenizer manager holds it as `ext_scorer`."""
+
+    def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
+        self.manager, self.dispatcher = manager, Dispatcher(manager)
+        self.route = OpenAIServingCompletion(manager, templates)
+        self.readers = ThreadPoolExecutor(_READERS)
+        self.body_bytes = WeightedSemaphore(MAX_BODY_BYTES)
+        self.result_bytes = WeightedSemaphore(_RESULT_BYTES)
+
+    async def score(self, body: object) -> dict[str, Any]:
+        async with AsyncExitStack() as held:
+            return await self.answer(body, held, None)
+
+    async def answer(
+        self, body: object, held: AsyncExitStack, connection: Request | None
+    ) -> dict[str, Any]:
+        """Return the reply to a call. It counts as in memory until `held` is closed."""
+        call = await asyncio.wrap_future(self.readers.submit(read, body, self.manager.ext_encoder))
+        await held.enter_async_context(self.result_bytes.take(call.reply_bytes))
+        options, limits = call.options, PackLimits()
+        lora_path = self.route._resolve_lora_path(options.model or "", options.lora_path)
+        sender = Sender(self.dispatcher, call, lora_path, connection, partial(write.store, call))
+        if not options.tokenize_only:
+            if len(call.results) >= packs.MIN_ITEMS and options.guidance_scale == 1:
+                limits = await self.dispatcher.pack_limits()
+            while None in call.results:
+                await sender.send(await asyncio.to_thread(plan, call, limits, sender.replicas))
+                limits = PackLimits()  # an item that must come again comes alone
+        return await asyncio.to_thread(write.reply, call, self.manager)
