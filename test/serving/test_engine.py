@@ -1,7 +1,6 @@
 """The Python Engine, on a model with a softcap and with SGLANG_RETURN_ORIGINAL_LOGPROB."""
 
 import asyncio
-import json
 import os
 from unittest import mock
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 from scipy.special import log_softmax
 from support.checkpoints import tiny_llama
-from support.harness import BEFORE_1_0, GPU, child_env, generation
+from support.harness import GPU, child_env, generation
 from support.launcher import wait_for_killed_children
 from support.scored import arrays_of, check_arrays, close, head_inputs, logits, random_ids
 
@@ -58,35 +57,16 @@ def test_score_takes_an_engine_or_its_tokenizer_manager(engine, models):
         score(engine, [{"continuation": []}])
 
 
-@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0 has no gRPC bridge in Python")
-def test_the_grpc_bridge_drops_no_key(engine):
-    from sglang.srt.entrypoints.grpc_bridge import RuntimeHandle
-
-    async def ask(**keys):
-        body, sent = json.dumps({"model": "tiny", "prompt": [5, 6]} | keys).encode(), []
-        handle = RuntimeHandle(
-            engine.tokenizer_manager, engine.template_manager, engine.server_args
-        )
-        await handle._run_openai_request(
-            "completion", body, lambda data, **_: sent.append(data), False
-        )
-        return sent[0]
-
-    reply = engine.loop.run_until_complete(ask(guidance_scale="banana"))
-    assert b"guidance_scale: Input should be a valid number" in reply
-    assert b"prompt_logprobs must be" in engine.loop.run_until_complete(ask(prompt_logprobs=-2))
-
-
 def test_hidden_states_come_sglangs_way_where_our_socket_is_out_of_reach(engine, models):
     [direct] = score(engine, ITEMS, return_hidden_states=True)
     close(direct.hidden_states, head_inputs(models[0], IDS[:8], IDS[8:]))
-    os.unlink(engine.tokenizer_manager.ext_scorer.link.inbox.address)
+    os.unlink(engine.tokenizer_manager.ext_scorer.dispatcher.inbox.address)
     [relayed] = score(engine, ITEMS, return_hidden_states=True)
     close(relayed.hidden_states, direct.hidden_states)
 
 
 def test_a_list_over_a_limit_is_split(engine, monkeypatch):
-    monkeypatch.setattr("sglang_ext.srt.managers.tokenizer.scoring.score_prompts.MAX_TOKENS", 10)
+    monkeypatch.setattr("sglang_ext.srt.managers.tokenizer.scoring.read.MAX_TOKENS", 10)
     items = [{"context": [5], "continuation": [6 + n] * 3} for n in range(7)]
     assert [result.token_ids[0] for result in score(engine, items)] == list(range(6, 13))
 

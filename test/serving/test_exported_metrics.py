@@ -30,6 +30,7 @@ def test_exported_metrics_and_the_log_hold_arrays_and_lists(tiny, tmp_path, tmp_
             "/configure_logging", dump_requests_folder=str(dumps), dump_requests_threshold=2
         )
         server.score([5], [6, 7], top_k=2)
+        server.generate(**REQUEST, custom={"logprob_arrays": True})
         reply = server.generate(**REQUEST, rid="last")
 
         def exported():

@@ -172,6 +172,9 @@ def test_bad_images_are_named(model):
     ]:
         with pytest.raises(ValueError, match=rf"^items\[1\].*{words}"):
             model.score({"continuation": "a"}, good | change)
+    items = [good | {"image_data": "data:image/png;base64,AAAA"}, good]
+    bad, scored = model.server.post("/v1/logprobs", items=items, on_error="skip")["results"]
+    assert bad["error"]["code"] == "bad_image" and len(scored["logprobs"]) == 1
     model.server.flush()
 
 

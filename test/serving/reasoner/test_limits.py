@@ -34,6 +34,12 @@ TOO_LARGE = {
         "negative_prompt: has some",
     ),
     "ids": lambda: (SCORE, listed(b"999,", 2**25 - 99), "limit of 4194304 tokens"),
+    "ids beside no candidates": lambda: (
+        SCORE, listed(b"999,", 2**25 - 99, end=b']}], "candidate_ids": null}'), "4194304 tokens"
+    ),
+    "tokenize_only": lambda: (
+        SCORE, {"items": [{"continuation": [5] * 2**21}] * 3, "tokenize_only": True}, "4194304 tok"
+    ),
     "lists": lambda: (SCORE, listed(b"[],", 2**25), "limit of 4194304 tokens"),
     "items": lambda: (SCORE, listed(b"{},", 2**21, b'{"items": [', b"]}"), "16384"),
     "values": lambda: (
@@ -79,6 +85,16 @@ def test_each_body_over_a_limit_is_refused_in_little_memory(capped):
         for sender in senders:
             sender.result()
     assert answers > 1 and capped.score("a", " b")["token_ids"]
+
+
+def test_a_client_that_stops_reading_holds_up_no_other(server):
+    """Its body comes in chunks, so the server must reckon with the largest."""
+    body = json.dumps({"items": [{"continuation": [5] * 2000}], "top_k": 1000}).encode()
+    headers = {"Content-Type": "application/json"}
+    with server.http.stream("POST", SCORE, content=iter([body]), headers=headers) as stalled:
+        assert stalled.status_code == 200
+        other = server.http.post(SCORE, json={"items": [{"continuation": [5]}]}, timeout=30)
+        assert other.status_code == 200
 
 
 def test_more_items_than_the_queue_holds(server, model):

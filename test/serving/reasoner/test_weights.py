@@ -49,7 +49,10 @@ def test_an_item_that_overflows_spoils_no_other_in_its_pack(server, model, tmp_p
     items = [{"context": [5], "continuation": [n, 6]} for n in range(3, 67)]
     server.post("/update_weights_from_disk", model_path=str(tmp_path))
     results = server.post("/v1/logprobs", items=items)["results"]
+    skipped = server.post("/v1/logprobs", items=items, on_error="skip")["results"]
     server.post("/update_weights_from_disk", model_path=model)
+    assert [n for n, result in enumerate(skipped) if "error" in result] == [6]
+    assert skipped[6]["error"]["code"] == "not_finite"
     assert results.pop(6)["logprobs"][1] is None
     for item, result in zip(items[:6] + items[7:], results, strict=True):
         check_arrays(result, reference(model, *item.values()), item["continuation"])

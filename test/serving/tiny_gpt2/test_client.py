@@ -59,7 +59,8 @@ def test_openapi_describes_the_route(server):
     jsonschema.validate(body, asked)
     assert not jsonschema.Draft202012Validator(asked).is_valid({"items": [{"message": "a"}]})
     reply = server.post("/v1/logprobs", **body)
-    jsonschema.validate(reply, answered | {"components": document["components"]})
-    assert reply["results"][0].keys() <= {
-        *document["components"]["schemas"]["ScoreResult"]["properties"]
-    }
+    jsonschema.validate(reply, answered)
+    assert (
+        reply["results"][0].keys()
+        <= answered["properties"]["results"]["items"]["properties"].keys()
+    )
