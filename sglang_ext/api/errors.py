@@ -13,6 +13,7 @@ class Code(StrEnum):
     CANDIDATE_COUNT = "candidate_count"  # not one list of candidates for each scored token
     BAD_IMAGE = "bad_image"
     NOT_FINITE = "not_finite"  # the model gave NaN
+    MIXED_WEIGHTS = "mixed_weights"  # from a client: an update fell between an item's windows
 
 
 class Error(TypedDict):

@@ -1,13 +1,14 @@
 """`sglang-ext doctor`: what is installed and hooked, and how a model or a server will score."""
 
 import argparse
-import os
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from sglang_ext import plugin, remote
-from sglang_ext.cli.engine import add_verbose_flag, started
+from sglang_ext import plugin
+from sglang_ext.cli.engine import add_flags, started
 from sglang_ext.client import score
+from sglang_ext.client.http import Server
 from sglang_ext.srt import compat
 
 _PACKAGES = "sglang-ext", "sglang", "torch", "triton", "flashinfer-python", "sglang-kernel"
@@ -18,13 +19,7 @@ def add_command(commands: Any) -> None:
     target = parser.add_mutually_exclusive_group()
     target.add_argument("--model", metavar="NAME", help="load this model, and report its head")
     target.add_argument("--url", help="report on a running server instead")
-    parser.add_argument(
-        "--api-key",
-        default=os.environ.get("SGLANG_API_KEY"),
-        metavar="KEY",
-        help="the server's key (default: $SGLANG_API_KEY)",
-    )
-    add_verbose_flag(parser)
+    add_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -65,15 +60,15 @@ def _hooks() -> None:
 
 
 def _server(url: str, api_key: str | None) -> None:
-    server, refusal = remote.Server(url, api_key, retries=0), None
+    refusal = None
     try:  # a real call, since a router hides everything else
         score(url, [{"context": [0], "continuation": [0]}], api_key=api_key, timeout=60, retries=0)
     except ValueError as error:
         refusal = error
     print(f"{url} has the plugin" + (f", and refuses scoring: {refusal}" if refusal else ""))
-    reply = remote.wait(server.ask("/server_info"))
-    if reply.is_success:
-        _scheduler(reply.json())
+    server = Server(url, api_key, retries=0)
+    with suppress(RuntimeError, PermissionError):  # a router or a proxy may hide this route
+        _scheduler(server.run(server.ask("/server_info")))
 
 
 def _scheduler(info: dict[str, Any]) -> None:

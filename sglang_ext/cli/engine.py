@@ -1,4 +1,4 @@
-"""The Engine of a command that is given a model."""
+"""What a command scores with: a running server, or an Engine that it starts."""
 
 import argparse
 import os
@@ -7,26 +7,62 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import IO, Any
 
+from sglang_ext.client.client import Client, check_model
+from sglang_ext.client.http import RETRIES
 from sglang_ext.srt import compat
 
 
-def add_verbose_flag(parser: Any) -> None:
-    parser.add_argument(
-        "--verbose", action="store_true", help="show SGLang's own log (default: only if it fails)"
-    )
+def add_flags(parser: Any) -> None:
+    flag = parser.add_argument
+    flag("--api-key", metavar="KEY", help="the server's key (default: $SGLANG_API_KEY)")
+    flag("--verbose", action="store_true", help="show SGLang's own log (default: only if it fails)")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A running server's `url`, or else a `model` to load, under the names of their flags."""
+
+    model: str
+    url: str | None = None
+    api_key: str | None = None
+    retries: int = RETRIES
+    concurrency: int = 8
+    any_model: bool = False
+    verbose: bool = False
+    sglang_flags: Sequence[str] = ()
+
+    @property
+    def loaded(self) -> str | None:
+        """The name that its Engine will give the model."""
+        if self.url:
+            return None
+        return os.path.realpath(self.model) if os.path.exists(self.model) else self.model
+
+    def check_loaded(self, earlier: str | None) -> None:
+        """Refuse another model than that of the earlier results, before it takes time to load."""
+        if earlier and self.loaded and not self.any_model:
+            check_model({"name": earlier}, {"name": self.loaded})
+
+    def connect(self, earlier: dict[str, Any] | None, stack: ExitStack) -> Client:
+        """Return a client that holds each reply against the model of the `earlier` results."""
+        target = self.url or stack.enter_context(
+            started(self.model, self.verbose, self.sglang_flags)
+        )
+        return Client(target, self.api_key, self.retries, not self.any_model, earlier)
 
 
 def parse_with_sglangs_flags(
     parser: argparse.ArgumentParser, arguments: Sequence[str]
 ) -> argparse.Namespace:
-    """Those go to `sglang_flags`. Only SGLang knows how many values each takes."""
+    """Return our flags, with SGLang's in `sglang_flags`. Only it knows their count of values."""
     args, unknown = parser.parse_known_intermixed_args(arguments)
     names = dict.fromkeys(word.partition("=")[0] for word in unknown if word.startswith("--"))
     if not names:
         return parser.parse_intermixed_args(arguments)
-    if args.url:
+    if getattr(args, "url", None):
         parser.error(f"unrecognized arguments: {' '.join(names)} (SGLang's flags need --model)")
     theirs = argparse.ArgumentParser(prog=parser.prog, usage=argparse.SUPPRESS)
     with _silenced():
@@ -37,7 +73,7 @@ def parse_with_sglangs_flags(
         if action := known.get(name) or (len(matches) == 1 and matches.pop()):
             parser.add_argument(name, nargs=action.nargs, action=_PassOn, dest="sglang_flags")
     args = parser.parse_intermixed_args(arguments)
-    theirs.parse_args(["--model-path", args.model, *args.sglang_flags])
+    theirs.parse_args(["--model-path", "any", *args.sglang_flags])
     return args
 
 
@@ -48,7 +84,7 @@ class _PassOn(argparse.Action):
 
 
 def _server_args() -> Any:
-    """SGLang's module, once the plugin has added its own choices to it."""
+    """Return SGLang's module, once the plugin has added its own choices to it."""
     compat.require()
     from sglang.srt import plugins, server_args
 
@@ -57,7 +93,7 @@ def _server_args() -> Any:
 
 
 def tokenizer_of(model: str, flags: Sequence[str]) -> Any:
-    """The one that its Engine would load."""
+    """Return the tokenizer that the model's Engine would load."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--tokenizer-path", default=model)
     parser.add_argument("--revision")
@@ -76,7 +112,7 @@ def tokenizer_of(model: str, flags: Sequence[str]) -> Any:
 
 @contextmanager
 def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Iterator[Any]:
-    """`flags` are SGLang's. It never prints to standard output, which may carry results."""
+    """Yield an Engine with these flags of SGLang's. It keeps off standard output, for results."""
     compat.require()
     print(f"Loading {model}", file=sys.stderr)
     with ExitStack() as stack:
@@ -130,7 +166,7 @@ def _redirected(stream: int, to: int) -> Iterator[None]:
 
 @contextmanager
 def _log_for_failures() -> Iterator[IO[str]]:
-    """A file that is printed if this process is killed.
+    """Yield a file that is printed if this process is killed.
 
     When a scheduler fails, SGLang kills us and all our children. So an orphan waits for a line
     from us, and prints the file if none comes.

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def with_our_model(arguments: list[str]) -> list[str]:
-    """A run uses our model, unless a later --model or a configuration file chooses."""
+    """Return the arguments with our model, unless a later --model or a configuration chooses."""
     flags = arguments[1:] if arguments[:1] == ["run"] else arguments
     if not flags or not flags[0].startswith("-"):
         return arguments

@@ -1,1 +1,1 @@
-"""Whole data sets through an Engine or a server. Only `model` needs lm-evaluation-harness."""
+"""The model for lm-evaluation-harness."""

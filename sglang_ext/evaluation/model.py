@@ -1,25 +1,25 @@
 """The lm-evaluation-harness model `sglang-ext`. Importing this module registers it."""
 
+import json
 import logging
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import lm_eval.models  # noqa: F401  (lm-eval adds its own models only to an empty registry)
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import postprocess_generated_text
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from sglang_ext.api import calls
-from sglang_ext.client import Score
-from sglang_ext.evaluation.sampling import sampling_params
-from sglang_ext.evaluation.served import Ids, Local, Remote, Served
+from sglang_ext.api.params import PUBLIC_KEYS
+from sglang_ext.api.results import Score
+from sglang_ext.client import batching
+from sglang_ext.client.client import Client
 from sglang_ext.srt import compat
-from sglang_ext.tokenization.joins import TextEncoder, encode_all
+from sglang_ext.tokenization.joins import Ids, TextEncoder, encode_all
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ _PROMPT_MARGIN = 7
 _DEFAULT_DEVICE = "cuda:0"
 # Calls double from this size on. Each is large enough to be packed.
 _FIRST_ITEMS = 256
+_SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "min_new_tokens"}
+_SAMPLING_KEYS |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
 class Pair(NamedTuple):
@@ -72,12 +74,12 @@ class SGLangExtLM(TemplateLM):
             raise ValueError("think_end_token must be text, or a token id")
         loading = {"trust_remote_code": trust_remote_code, "revision": revision}
         if running := [target for target in (url, base_url, engine) if target is not None]:
-            self.served = _attach(running, api_key, device, engine_options)
+            self.client = _attach(running, api_key, device, engine_options)
         elif pretrained is not None:
-            self.served = _start(pretrained, device, loading | engine_options)
+            self.client = _start(pretrained, device, loading | engine_options)
         else:
             raise ValueError("--model_args needs pretrained=NAME or url=URL")
-        info = self.served.model_info()
+        info = self.client.backend.model_info()
         if running and pretrained not in (None, info["model_path"], info["served_model_name"]):
             raise ValueError(f"pretrained is {pretrained}, but {info['model_path']} is served")
 
@@ -87,21 +89,22 @@ class SGLangExtLM(TemplateLM):
             self.tokenizer = AutoTokenizer.from_pretrained(source, **loading, **bos)
         except OSError as error:
             raise OSError(f"no tokenizer at {source}; name one with tokenizer=: {error}") from error
-        self.max_length = self.served.window(max_length, "max_length")
+        self.context_len = self.client.window()
+        self.max_length = self.client.window(max_length, "max_length")
         self.max_gen_toks, self.add_bos_token = max_gen_toks, add_bos_token
         starts = prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._prefix = next(token for token in starts if token is not None)
         self._prefix_text = self.tokenizer.decode([self._prefix])
         self.guidance_scale, self.negative_prompt = guidance_scale, negative_prompt
         self.lora_path, self.think_end_token = lora_path, self._think_end(think_end_token)
-        self.served_name = info["served_model_name"]
+        self.client_name = info["served_model_name"]
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self.chat_template_args = (chat_template_args or {}) | thinking
         # lm-eval passes 1 when the user names no size, so 1 leaves batching to SGLang too.
         fixed = str(batch_size).isdecimal() and int(batch_size) > 1
-        most = int(batch_size) if fixed else max_batch_size or calls.MAX_ITEMS
-        self.limits = calls.STREAMED._replace(items=min(most, calls.STREAMED.items))
-        self.score_limits = calls.STREAMED._replace(first_items=_FIRST_ITEMS, items=most)
+        most = int(batch_size) if fixed else max_batch_size or batching.LARGEST.items
+        self.limits = batching.STREAMED._replace(items=min(most, batching.STREAMED.items))
+        self.score_limits = batching.STREAMED._replace(first_items=_FIRST_ITEMS, items=most)
         self._known: dict[str, Ids] = {}
 
     @classmethod
@@ -113,7 +116,7 @@ class SGLangExtLM(TemplateLM):
         return model
 
     def _think_end(self, token: str | int | None) -> str | int | None:
-        """Decoding drops a special token, so only its id can be found."""
+        """Return the token, or its id if it is special, since decoding drops those."""
         if not isinstance(token, str):
             return token
         if token.isdigit():
@@ -141,13 +144,13 @@ class SGLangExtLM(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def _wants_bos(self, text: str) -> bool:
-        """A chat template may have written it already."""
+        """Return whether to add a BOS token. A chat template may have written it already."""
         return self.add_bos_token is not False and not text.startswith(self._prefix_text)
 
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        """lm-eval encodes two texts for each request, one by one. Here they are ready for it."""
+        """Encode all texts at once, since lm-eval would encode two for each request, one by one."""
         pairs = (request.args for request in requests if request.args[0])
         texts = dict.fromkeys(text for a, b in pairs for text in (a.rstrip(), a + b))
         try:
@@ -209,39 +212,67 @@ class SGLangExtLM(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        custom: dict[str, Any] = {}
-        if self.guidance_scale != 1:
-            custom["guidance_scale"] = self.guidance_scale
-        if self.negative_prompt is not None:
-            custom["negative_prompt"] = self.negative_prompt
-        jobs, cut = [], 0
-        for request in requests:
+        # SGLang's router takes one set of sampling parameters in a call.
+        alike: dict[str, list[tuple[int, Ids]]] = {}
+        cut = 0
+        for index, request in enumerate(requests):
             ids = self.tok_encode(request.args[0]) or [self._prefix]
-            params = sampling_params(request.args[1], self.max_gen_toks, custom)
+            params = self._sampling_params(request.args[1])
             new = params["max_new_tokens"]
-            room = min(self.max_length - new, self.served.context_len - _PROMPT_MARGIN)
+            room = min(self.max_length - new, self.context_len - _PROMPT_MARGIN)
             if room < 1:
                 raise ValueError(f"max_gen_toks of {new} fills the max_length of {self.max_length}")
             cut += len(ids) > room
-            jobs.append((request.args, ids[-room:], params))
+            alike.setdefault(json.dumps(params, sort_keys=True), []).append((index, ids[-room:]))
         _warn_of_cuts(cut)
 
-        texts = []
-        with tqdm(total=len(jobs), desc="Generating", disable=disable_tqdm) as progress:
-            for call in calls.split(jobs, lambda job: len(job[1]), limits=self.limits):
-                # A stop string inside the thinking must not end the answer.
-                unstopped = {} if self.think_end_token in (None, "") else {"stop": None}
-                replies = self.served.generate(
-                    input_ids=[ids for _, ids, _ in call],
-                    sampling_params=[params | unstopped for _, _, params in call],
-                    lora_path=self.lora_path,
-                )
-                for reply, (key, _, params) in zip(replies, call, strict=True):
-                    texts.append(self._answer(reply, params["stop"]))
-                    if not params["temperature"]:
-                        self.cache_hook.add_partial("generate_until", key, texts[-1])
-                progress.update(len(call))
+        texts = [""] * len(requests)
+        with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as progress:
+            for key, jobs in alike.items():
+                params = json.loads(key)
+                for call in batching.split(jobs, lambda job: len(job[1]), limits=self.limits):
+                    indices, prompts = zip(*call, strict=True)
+                    for index, text in zip(indices, self._generate(prompts, params), strict=True):
+                        texts[index] = text
+                        if not params["temperature"]:
+                            self.cache_hook.add_partial(
+                                "generate_until", requests[index].args, text
+                            )
+                    progress.update(len(call))
         return texts
+
+    def _sampling_params(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return a task's `generation_kwargs` as SGLang's parameters, with our keys among them."""
+        given = dict(normalize_gen_kwargs(kwargs, self.max_gen_toks))
+        del given["do_sample"]  # by now the temperature says the same
+        if given.get("num_beams") == 1:
+            del given["num_beams"]
+        if given.get("top_k") == 0:  # transformers' way to turn it off
+            del given["top_k"]
+        params = {
+            "max_new_tokens": given.pop("max_gen_toks"),
+            "stop": [text for text in given.pop("until") if text],
+            "temperature": 0.0,
+            "guidance_scale": None if self.guidance_scale == 1 else self.guidance_scale,
+            "negative_prompt": self.negative_prompt,
+        }
+        if unknown := sorted(given.keys() - _SAMPLING_KEYS - PUBLIC_KEYS):
+            raise ValueError(f"generation_kwargs: sglang-ext does not support {', '.join(unknown)}")
+        return params | given
+
+    def _generate(self, prompts: Sequence[Ids], params: dict[str, Any]) -> list[str]:
+        ours = {k: v for k, v in params.items() if k in PUBLIC_KEYS and v is not None}
+        sampling = {k: v for k, v in params.items() if k not in PUBLIC_KEYS}
+        if self.think_end_token not in (None, ""):  # a stop string must not end the thinking
+            del sampling["stop"]
+        replies = self.client.backend.generate(
+            input_ids=list(prompts),
+            sampling_params=sampling,
+            lora_path=self.lora_path,
+            # SGLang's router drops `custom_params` from the sampling parameters, and keeps these.
+            session_params={"custom_params": ours} if ours else None,
+        )
+        return [self._answer(reply, params["stop"]) for reply in replies]
 
     def _answer(self, reply: dict[str, Any], stop: list[str]) -> str:
         if (finish := reply["meta_info"]["finish_reason"])["type"] == "abort":
@@ -259,33 +290,39 @@ class SGLangExtLM(TemplateLM):
             return len(pair.context) + len(pair.continuation)
 
         shared = {} if self.negative_prompt is None else {"negative_context": self.negative_prompt}
+        fields: dict[str, Any] = {
+            "guidance_scale": self.guidance_scale,
+            "lora_path": self.lora_path,
+        }
         with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
-            for call in calls.split(pairs, tokens, limits=self.score_limits):
-                yield from self.served.score(
-                    [{"context": p.context, "continuation": p.continuation} | shared for p in call],
-                    [pair.name for pair in call],
-                    guidance_scale=self.guidance_scale,
-                    lora_path=self.lora_path,
+            for call in batching.split(pairs, tokens, limits=self.score_limits):
+                items = [
+                    {"context": p.context, "continuation": p.continuation} | shared for p in call
+                ]
+                scores = self.client.backend.run(
+                    self.client.score(items, on_error="skip", **fields)
                 )
+                for pair, score in zip(call, scores, strict=True):
+                    if score.error:
+                        raise ValueError(f"{pair.name}: {score.error['message']}")
+                    yield score
                 progress.update(len(call))
 
 
 def _attach(
     targets: list[Any], api_key: str | None, device: str, options: dict[str, Any]
-) -> Served:
+) -> Client:
     if len(targets) > 1:
         raise ValueError("give only one of url, base_url and engine")
     if options:
         raise ValueError(f"{', '.join(options)}: not an option for a model that is already running")
     if device != _DEFAULT_DEVICE:
         logger.warning("device=%s has no effect on a model that is already running", device)
-    if isinstance(target := targets[0], str):
-        return Remote(target, api_key or os.environ.get("SGLANG_API_KEY"))
-    return Local(target)
+    return Client(targets[0], api_key)
 
 
-def _start(model: str, device: str, options: dict[str, Any]) -> Served:
-    """SGLang shuts the Engine down when the process ends."""
+def _start(model: str, device: str, options: dict[str, Any]) -> Client:
+    """Return a client of a new Engine, which SGLang shuts down when the process ends."""
     compat.require()
     import sglang
 
@@ -293,7 +330,7 @@ def _start(model: str, device: str, options: dict[str, Any]) -> Served:
         kind, _, index = device.partition(":")
         options = {"device": kind, "base_gpu_id": int(index or 0)} | options
     try:
-        return Local(sglang.Engine(model_path=model, **options))
+        return Client(sglang.Engine(model_path=model, **options))
     except TypeError as error:
         raise ValueError(f"SGLang cannot start with these --model_args: {error}") from error
 

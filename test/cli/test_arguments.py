@@ -149,3 +149,11 @@ def test_the_command_starts_without_the_heavy_libraries():
     code = "import sys, sglang_ext.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "sglang", "transformers", "lm_eval", "pyarrow", "duckdb"} & set(loaded)
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_skip_errors_does_not_overwrite_a_column_of_the_user(run, tmp_path, output):
+    (tmp_path / "in.jsonl").write_text('{"text": "a"}\n{"text": "b", "score_error": 0.1}\n')
+    status, messages = run(f"score in.jsonl --skip-errors --output {output}")
+    assert status == 1 and 'line 2: the result would replace its own "score_error"' in messages
+    assert not list(tmp_path.glob("out*"))

@@ -4,8 +4,9 @@ import argparse
 import shlex
 from typing import Any
 
-from sglang_ext.api.scoring import MAX_TOP_K
 from sglang_ext.cli import flags
+from sglang_ext.cli.engine import Target
+from sglang_ext.data.write import Writing
 
 
 def add_command(commands: Any) -> None:
@@ -17,36 +18,40 @@ def add_command(commands: Any) -> None:
     group = parser.add_argument_group(
         "models", "SGLang's own flags work too, for both models, such as --tp-size 2."
     )
-    for name in "reference", "other":
-        group.add_argument(
-            f"--{name}-flags", type=shlex.split, default=[], metavar="FLAGS",
-            help=f'for that model alone, as in --{name}-flags="--quantization fp8"',
-        )  # fmt: skip
+    for flag in "--reference-flags", "--other-flags":
+        usage = f'for that model alone, as in {flag}="--quantization fp8"'
+        group.add_argument(flag, type=shlex.split, default=[], metavar="FLAGS", help=usage)
     flags.add_connection(group)
 
-    flag = (group := parser.add_argument_group("comparing")).add_argument
-    flag("--top-k", type=int, metavar="K", help="give the lower bound from the reference's top K")
-    flag("--head-device", metavar="DEVICE", help="where KL is computed (default: a GPU, if any)")
+    add = (group := parser.add_argument_group("comparing")).add_argument
+    add("--top-k", type=int, metavar="K", help="give the lower bound from the reference's top K")
+    add("--head-device", metavar="DEVICE", help="where KL is computed (default: a GPU, if any)")
     flags.add_spans(group)
 
-    flag = parser.add_argument_group("output").add_argument
-    flag("--json", action="store_true", help="print the summary as JSON")
-    flag("--output", metavar="OUT", help="each row with its tokens' KL: JSON Lines, or OUT.parquet")
-    flag("--score-field", default="comparison", metavar="NAME", help="(default: comparison)")
-    flag("--skip-errors", action="store_true", help="leave out a row that cannot be scored")
-    flag("--html", metavar="PAGE", help="also write a page of tokens coloured by KL")
-    parser.set_defaults(
-        run=run, sglang_flags=[], url=None, model="any", table=False, resume=False, any_model=False
-    )
+    add = (group := parser.add_argument_group("output")).add_argument
+    add("--json", action="store_true", help="print the summary as JSON")
+    add("--output", metavar="OUT", help="each row with its tokens' KL: JSON Lines, or OUT.parquet")
+    flags.add_output(group, "comparison", "KL")
+    parser.set_defaults(run=run, sglang_flags=[])
 
 
 def run(args: argparse.Namespace) -> None:
-    args.bound_k = args.top_k
-    if args.top_k is not None and not 1 <= args.top_k <= MAX_TOP_K:
-        raise ValueError(f"--top-k must be between 1 and {MAX_TOP_K}")
-    flags.complete(args)
+    flags.check(args, least_top_k=1)
     source = flags.input_of(args)
-    from sglang_ext.cli.compare.passes import compare  # it loads torch
+    reference = _target(args, args.reference, args.reference_flags)
+    other = _target(args, args.other, args.other_flags)
+    if args.sglang_flags and reference.url and other.url:
+        raise ValueError(f"{args.sglang_flags[0]} needs a model that is given by its name")
+    from sglang_ext.cli.compare.run import Comparing, compare  # it loads torch
 
-    summary = compare(args, source)
-    print(summary.as_json() if args.json else summary)
+    comparing, writing = flags.options(Comparing, args), flags.options(Writing, args)
+    totals = compare(source, reference, other, comparing, writing)
+    print(totals.as_json() if args.json else totals)
+
+
+def _target(args: argparse.Namespace, name: str, own_flags: list[str]) -> Target:
+    url = name if name.startswith(("http://", "https://")) else None
+    if url and own_flags:
+        raise ValueError(f"{name} is running already, and takes no flags")
+    all_flags = args.sglang_flags + own_flags
+    return flags.options(Target, args, model=name, url=url, sglang_flags=all_flags)

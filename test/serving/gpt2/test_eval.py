@@ -11,6 +11,7 @@ from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from support.harness import GPT2, GPU, TOLERANCE
+from support.proxy import proxy
 from support.scored import close, load, pick, reference
 
 from sglang_ext.cli import main
@@ -235,3 +236,26 @@ def test_guidance_scale_in_generation(server, ours, encode):
     unguided, by_task = ours.generate_until(requests(plain, own))
     assert model.generate_until(requests(plain)) == [by_task] == [ours.tokenizer.decode(ids)]
     assert unguided != by_task
+
+
+def test_our_keys_travel_where_a_router_keeps_them(server):
+    asked = requests(*[("Monday,", {"max_gen_toks": n}) for n in (2, 3, 2)])
+    with proxy(server.url) as relay:
+        first, longer, again = SGLangExtLM(url=relay.url, guidance_scale=3).generate_until(asked)
+    assert first == again != longer and longer.startswith(first)
+    for call in map(json.loads, relay.calls):
+        assert call["session_params"] == {"custom_params": {"guidance_scale": 3}}
+        assert call["sampling_params"].keys() == {"max_new_tokens", "stop", "temperature"}
+    assert len(relay.calls) == 2
+
+
+def test_a_request_whose_logprobs_are_not_finite_is_named(server):
+    def spoil(reply):
+        error = {"code": "not_finite", "message": "not finite"}
+        return json.dumps(json.loads(reply) | {"results": [{"error": error}]}).encode()
+
+    with proxy(server.url) as relay:
+        relay.intercept = lambda *_: spoil
+        with pytest.raises(ValueError, match="document 1: not finite"):
+            SGLangExtLM(url=relay.url).loglikelihood_rolling(requests(("Short.",)))
+        assert json.loads(relay.calls[0])["on_error"] == "skip"

@@ -12,8 +12,9 @@ import pytest
 import tokenizers
 import transformers
 from support.checkpoints import llama2_tokenizer, tiny_llama, tiny_tokenizer
-from support.files import load, save
-from support.harness import GPU, child_env, serve, server_flags
+from support.files import load, save, snapshot
+from support.harness import GPU, TOLERANCE, child_env, serve, server_flags
+from support.proxy import proxy
 from support.scored import close, pick, random_ids, reference
 
 from sglang_ext.cli import main
@@ -155,3 +156,30 @@ def test_a_row_that_becomes_other_tokens_is_an_error(run, urls, row, flags):
     save("in.jsonl", [row] * 20)
     message = run(*urls[:2], "in.jsonl", *flags, status=1).err
     assert re.search("line 1: .* templates differ\n$", message)
+
+
+@pytest.mark.parametrize(("output", "k"), [("out.jsonl", None), ("out.parquet", 3)])
+def test_a_comparison_resumes(run, urls, tiny, narrow, output, k):
+    arguments = [*urls[:2], "in.jsonl", "--json", *([f"--top-k={k}"] if k else [])]
+    save("in.jsonl", ROWS)
+    whole = json.loads(run(*arguments).out)
+    save("in.jsonl", [*ROWS[:30], {"text": [5000]}])
+    assert "30 rows are kept" in run(*arguments, "--output", output, status=1).err
+
+    save("in.jsonl", ROWS)
+    before, again = snapshot(), ["--output", output, "--resume"]
+    assert "another --top-k" in run(*arguments, *again, "--top-k=2", status=1).err
+    assert "another --stride" in run(*arguments, *again, "--stride=9", status=1).err
+    assert "another model" in run(urls[0], urls[0], *arguments[2:], *again, status=1).err
+    assert snapshot() == before
+
+    with proxy(urls[1]) as relay:
+        found = json.loads(run(urls[0], relay.url, *arguments[2:], *again, "--html=page.html").out)
+    calls = [json.loads(call) for call in relay.calls]
+    assert sum(len(call["items"]) for call in calls if call.get("on_error")) == 70
+    check_output(output, (tiny, narrow), k)
+    assert Path("page.html").read_text().count("<section>") == 100
+    for summary in found, json.loads(run(*arguments, *again).out):
+        assert (summary["tokens"], summary["exact"]) == (whole["tokens"], k is None)
+        for key in "kl", "perplexity", "top1_agreement":
+            assert summary[key] == pytest.approx(whole[key], rel=TOLERANCE)

@@ -1,6 +1,7 @@
 """What a long run meets: bad rows, lost servers, earlier outputs, and changes before a resume."""
 
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from support.files import load, save, snapshot
 from support.harness import free_port
 from support.proxy import proxy
 
-from sglang_ext import remote
+from sglang_ext.client import http
 
 OUTPUTS = pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
 ROWS = [{"id": n, "text": f"Row {n}", "other": "b"} for n in range(40)]
@@ -18,7 +19,7 @@ ROWS = [{"id": n, "text": f"Row {n}", "other": "b"} for n in range(40)]
 
 @pytest.fixture
 def relay(server, monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(http, "_FIRST_PAUSE", 0.01)
     with proxy(server.url) as relay:
         yield relay
 
@@ -152,3 +153,56 @@ def test_own_fields_come_back_as_they_were(run):
     run("a.csv --output out.jsonl b.json")
     assert [row["id"] for row in load("out.jsonl")] == ["007", 10**30 + 1]
     assert "2 items" in run("a.csv b.json --output out.jsonl --resume")
+
+
+def sent(relay):
+    """The items of each call, and whether it only tokenized them."""
+    calls = map(json.loads, relay.calls)
+    return [(call["items"], call.get("tokenize_only", False)) for call in calls]
+
+
+def test_bad_rows_are_sent_once_and_the_others_are_packed(run, server, relay):
+    rows = [{"text": [99999 if n % 10 == 3 else 5, 1000 + n]} for n in range(1016)]
+    save("in.jsonl", rows)
+    flags = f"in.jsonl --url {relay.url} --skip-errors --concurrency 1 --output out.jsonl"
+    server.flush()
+    start = len(server.log())
+    assert "102 of 1016 rows skipped" in run(flags)
+    server.flush()
+    calls = [items for items, _ in sent(relay)]
+    assert [item["continuation"] for call in calls for item in call] == [x["text"] for x in rows]
+    assert [row["score"] and row["score"]["token_ids"] for row in load("out.jsonl")] == [
+        None if n % 10 == 3 else row["text"] for n, row in enumerate(rows)
+    ]
+    # The first four calls have too few good items for a pack: 108 in all. The other three have 806.
+    requests = sum(map(int, re.findall(r"#new-seq: (\d+)", server.log()[start:])))
+    assert list(map(len, calls)) == [8, 16, 32, 64, 128, 256, 512] and 3 <= requests <= 108 + 12
+
+
+def test_a_stride_sends_a_short_row_once(run, relay):
+    dense, long = "a,b," * 5, "word " * 40  # the first looks short, and has 20 tokens
+    save("in.jsonl", [{"text": text} for text in ("Short.", dense, long)])
+    run(f"in.jsonl --url {relay.url} --stride 8 --window 16 --output out.jsonl")
+    texts = [([x["continuation"] for x in items], only) for items, only in sent(relay)]
+    assert texts[:2] == [(["Short.", dense], False), ([dense, long], True)] and len(texts) == 3
+    assert len(texts[2][0]) == 2 + 5
+    found = [row["score"] for row in load("out.jsonl")]
+    assert [len(x["logprobs"]) for x in found] == [2, 20, 41] and "input_ids" not in found[0]
+
+
+@OUTPUTS
+def test_a_row_whose_logprobs_are_not_finite(run, relay, output):
+    """The server's side of this is tested with broken weights."""
+
+    def spoil(reply):
+        reply = json.loads(reply)
+        reply["results"][1] = {"error": {"code": "not_finite", "message": "not finite"}}
+        return json.dumps(reply).encode()
+
+    save("in.jsonl", ROWS)
+    relay.intercept = lambda _, body: spoil if b'"Row 9"' in body else None
+    flags = f"in.jsonl --url {relay.url} --output {output}"
+    assert "line 10: not finite" in (messages := run(flags, status=1))
+    assert "9 rows are kept" in messages
+    assert "39 items" in run(f"{flags} --resume --skip-errors")
+    assert [row["id"] for row in load(output) if row["score"] is None] == [10]

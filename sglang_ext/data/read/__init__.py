@@ -1,0 +1,85 @@
+"""`Input`: the files of a data set, as one stream of rows with their items."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from sglang_ext.data.read import formats, images
+from sglang_ext.data.read.files import File
+from sglang_ext.data.read.layouts import Layout
+from sglang_ext.data.rows import Row, without_nulls
+
+
+class Input:
+    """With `skip_errors`, the output has a column for errors, which no row may have of its own."""
+
+    def __init__(
+        self, files: Sequence[File], reading: formats.Reading, layout: Layout, skip_errors: bool
+    ) -> None:
+        self.files, self.reading, self.layout = files, reading, layout
+        self.skip_errors = skip_errors
+        self._results = [layout.score_field]  # a row that has no layout gets those of the last
+        self._warnings: set[str] = set()
+
+    @property
+    def title(self) -> str:
+        first = os.path.basename(self.files[0].name)
+        return first if len(self.files) == 1 else f"{first} and {len(self.files) - 1} more"
+
+    def read(self, preview: bool = False) -> Iterator[Row]:
+        """Yield every row. Errors come as rows too, so that the rows before them can be scored.
+
+        A preview leaves out pipes, which can be read only once, and loads no image.
+        """
+        for file in (file for file in self.files if not (preview and file.is_pipe)):
+            name, folder = file.name if len(self.files) > 1 else "", file.folder
+            try:
+                for row in formats.rows(file, self.reading, self.layout.columns):
+                    row.name = f"{name}, {row.name}" if name else row.name
+                    if self.with_items(row).error is None:
+                        images.load(row, folder, check_only=preview)
+                    yield row
+            except (ValueError, OSError) as error:
+                yield Row(name, {}, str(error), ends_run=True)
+                return
+
+    def with_items(self, row: Row) -> Row:
+        """Give the row its items, or the error that says why it has none."""
+        given = {k: without_nulls(v) for k, v in row.fields.items()} if row.types else row.fields
+        try:
+            if row.error is None:
+                choice = self.layout.choose(given)
+                self._results = self.layout.results(choice)
+                row.columns = [x for x in (choice.context, *choice.scored) if x and x in given]
+                row.items = self.layout.items(given, choice)
+                for warning in self.layout.warnings(given, choice):
+                    if warning not in self._warnings:
+                        self._warnings.add(warning)
+                        print(f"warning: {warning}", file=sys.stderr)
+        except ValueError as error:
+            row.error = str(error)
+        row.items = row.items or {name: {} for name in self._results}
+        if self.layout.error_field in given or not given.keys().isdisjoint(row.items):
+            self._drop_earlier_results(row)
+        return row
+
+    def _drop_earlier_results(self, row: Row) -> None:
+        """An output is valid input. Any other field with the name of a result would be lost."""
+        error_field = self.layout.error_field
+        taken = [name for name in row.items if not _is_result(row.fields.get(name))]
+        if row.error:
+            row.items, taken = {k: item for k, item in row.items.items() if k not in taken}, []
+        if row.fields.keys() & row.items:
+            dropped = *row.items, error_field
+            row.fields = {key: value for key, value in row.fields.items() if key not in dropped}
+        elif self.skip_errors and row.fields.get(error_field) is not None:
+            taken.append(error_field)
+        if taken:
+            row.error = f'the result would replace its own "{taken[0]}": see --score-field'
+            row.ends_run = True
+
+
+def _is_result(value: object) -> bool:
+    return value is None or (
+        isinstance(value, dict) and ("sum_logprob" in value or "top1_agrees" in value)
+    )

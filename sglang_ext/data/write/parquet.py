@@ -1,0 +1,134 @@
+"""Results as Parquet, format 1."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sglang_ext.data.read.formats import parquet_rows
+from sglang_ext.data.rows import Row, stored_fields
+from sglang_ext.data.write.columns import Columns, widened
+from sglang_ext.data.write.staging import remove_set_aside, set_aside
+from sglang_ext.data.write.writer import FileWriter, Record
+
+_FORMAT, _RECORD = b"sglang_ext.format", b"sglang_ext.run"
+_SCALAR_TYPES = {float: pa.float64(), bool: pa.bool_(), str | None: pa.string()}
+
+
+class File(FileWriter):
+    """Keeps each call as a file in `PATH.parts`, and joins them at the end.
+
+    A Parquet file is unreadable until it is closed, and needs its columns before its first row.
+    Parts survive a kill, and let a field of a pipe's JSON Lines first appear on any line.
+    """
+
+    def __init__(self, name: str, resume: bool, error_field: str | None) -> None:
+        self.path, self.error_field = Path(os.path.realpath(name)), error_field
+        self.place = Path(f"{self.path}.parts")
+        self.unfinished = self.place / "unfinished"
+        self.parts = sorted(self.place.glob("*.part")) if resume else []
+        if resume and not self.parts and self.path.exists():
+            self.parts = [self.path]
+        self.replaces = not resume and self.path.exists()
+        self.columns, self.result_columns = Columns(), set[str]()
+
+    def preview(self, calls: Iterator[list[Row]]) -> None:
+        for rows in calls:
+            self.columns.table(rows)
+        self.columns.check()
+
+    def stored_record(self) -> Record | None:
+        metadata = self.parts and pq.read_schema(self.parts[-1]).metadata
+        return json.loads(metadata[_RECORD]) if metadata and _RECORD in metadata else None
+
+    def stored_rows(self) -> Iterator[Any]:
+        return (row.fields for part in list(self.parts) for row in parquet_rows(part))
+
+    def begin(self, record: Record) -> None:
+        self.metadata = {_FORMAT: b"1", _RECORD: json.dumps(record).encode()}
+        if not self.parts and any(self.place.glob("*.part")):
+            set_aside(self.place)
+        self.place.mkdir(exist_ok=True)
+        if self.parts == [self.path]:
+            shutil.copyfile(self.path, self.unfinished)
+            self.parts.clear()
+            self._keep()
+
+    def write(self, rows: Sequence[Row]) -> None:
+        table = self.columns.table(rows)
+        added = {
+            name: _structs([row.results.get(name) for row in rows])
+            for name in dict.fromkeys(name for row in rows for name in row.items)
+        }
+        if self.error_field:
+            added[self.error_field] = pa.array([row.error for row in rows], pa.string())
+        self.result_columns.update(added)
+        table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
+        try:
+            pq.write_table(
+                table.replace_schema_metadata(self.metadata), self.unfinished, **self._encodings()
+            )
+        except pa.ArrowException:
+            self.columns.check()
+            raise
+        self._keep()
+
+    def finish(self) -> None:
+        schema = pa.schema([])
+        for part in self.parts:
+            schema = pa.unify_schemas([schema, pq.read_schema(part)], promote_options="permissive")
+        columns = sorted(schema, key=lambda column: column.name in self.result_columns)
+        schema = pa.schema(columns, self.metadata)
+        with pq.ParquetWriter(self.unfinished, schema, **self._encodings()) as writer:
+            for part in self.parts:
+                with pq.ParquetFile(part) as file:
+                    for group in map(file.read_row_group, range(file.num_row_groups)):
+                        writer.write_table(widened(schema, group))
+        self.unfinished.replace(self.path)
+        for part in reversed(self.parts):  # so that what a kill leaves is still the start of a run
+            part.unlink()
+        self.place.rmdir()
+        remove_set_aside(self.place)
+
+    def _encodings(self) -> dict[str, Any]:
+        """Logprobs seldom repeat, so a dictionary only costs time.
+
+        Half the bytes of a widened bfloat16 are 0, and compress once they lie together.
+        """
+        states = [f"{name}.hidden_states.list.element.list.element" for name in self.result_columns]
+        return {"use_dictionary": False, "use_byte_stream_split": states}
+
+    def _keep(self) -> None:
+        self.parts.append(self.unfinished.replace(self.place / f"{len(self.parts):09}.part"))
+
+
+def _structs(results: Sequence[Any]) -> pa.Array:
+    """Return a column of results, with null for None."""
+    if (some := next(filter(None, results), None)) is None:
+        return pa.nulls(len(results))
+    fields = {}
+    for name, kind in stored_fields(type(some)).items():
+        values = [getattr(result, name, None) for result in results]
+        if kind in _SCALAR_TYPES:
+            fields[name] = pa.array(values, _SCALAR_TYPES[kind])
+        elif any(value is not None for value in values):
+            fields[name] = _lists(values)
+    missing = pa.array([result is None for result in results])
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=missing)
+
+
+def _lists(arrays: list[np.ndarray | None]) -> pa.ListArray:
+    """Return arrays [n] or [n, k] as nested lists, with no Python object for a value."""
+    present = [array for array in arrays if array is not None]
+    values = pa.array(np.concatenate([array.ravel() for array in present]))
+    if present[0].ndim == 2:
+        widths = np.repeat([array.shape[1] for array in present], [len(array) for array in present])
+        values = pa.ListArray.from_arrays(np.r_[0, widths.cumsum()], values)
+    ends = np.cumsum([0, *(0 if array is None else len(array) for array in arrays)])
+    return pa.ListArray.from_arrays(ends, values, mask=pa.array([a is None for a in arrays]))

@@ -1,0 +1,147 @@
+"""Rows of data sets, and the items that they stand for."""
+
+import json
+
+import pytest
+from support.templates import CALLS, TOOLS, assistant, user
+
+from sglang_ext.data.read import Input
+from sglang_ext.data.read.formats import Reading
+from sglang_ext.data.read.layouts import Layout
+from sglang_ext.data.rows import Row
+
+Q, A, B = user("q"), assistant("a"), assistant("b")
+SYSTEM = {"role": "system", "content": "s"}
+
+
+def line(row, skip_errors=False, **layout):
+    return Input([], Reading(), Layout(**layout), skip_errors).with_items(Row("line 1", row))
+
+
+def item(context, continuation, **more):
+    return ({"context": context} if context else {}) | {"continuation": continuation, **more}
+
+
+def pair(context, chosen, rejected):
+    return {"chosen_score": item(context, chosen), "rejected_score": item(context, rejected)}
+
+
+@pytest.mark.parametrize(
+    ("row", "items"),
+    [
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, pair("q", "a", "b")),
+        ({"chosen": "a", "rejected": "b"}, pair(None, "a", "b")),
+        ({"prompt": [Q], "chosen": [A], "rejected": [B]}, pair([Q], [A], [B])),
+        ({"prompt": [Q], "chosen": "a", "rejected": "b"}, pair([Q], [A], [B])),
+        ({"prompt": "q", "chosen": [A], "rejected": B}, pair([Q], [A], [B])),
+        ({"prompt": [Q], "chosen": [Q, A], "rejected": [Q, B]}, pair([Q], [A], [B])),
+        ({"prompt": [Q, A], "chosen": "x", "rejected": "y"}, pair([Q, A], "x", "y")),
+        (
+            {"prompt": "unused", "chosen": [Q, A, Q, A], "rejected": [Q, A, Q, B], "messages": [Q]},
+            pair([Q, A, Q], [A], [B]),
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "q"}], "chosen": "a", "rejected": "b"},
+            pair([Q], [A], [B]),
+        ),
+    ],
+)
+def test_preference_pairs(row, items):
+    assert line(row).items == items
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "t", "messages": [Q, A], "tools": 5, "image": "a.png"}, item(None, "t")),
+        ({"context": [Q], "continuation": "a"}, item([Q], "a")),
+        ({"text": None, "prompt": "q", "completion": "a"}, item("q", "a")),
+        ({"prompt": [Q], "completion": [A, Q, B]}, item([Q], [A, Q, B])),
+        ({"messages": [Q, A], "tools": json.dumps(TOOLS)}, item(None, [Q, A], tools=TOOLS)),
+        ({"text": "", "messages": json.dumps([Q, A])}, item(None, [Q, A])),
+        ({"messages": [json.dumps(Q), json.dumps(A)]}, item(None, [Q, A])),
+        (
+            {
+                "system": "s",
+                "conversations": [
+                    {"from": "human", "value": "q"},
+                    {"from": "function_call", "value": json.dumps(CALLS[0]["function"])},
+                    {"from": "observation", "value": "4"},
+                    {"from": "gpt", "value": "a"},
+                ],
+            },
+            item(
+                [SYSTEM],
+                [
+                    Q,
+                    {"role": "assistant", "tool_calls": CALLS},
+                    {"role": "tool", "content": "4"},
+                    A,
+                ],
+            ),
+        ),
+    ],
+)
+def test_rows_of_one_item(row, expected):
+    assert line(row).items == {"score": expected}
+
+
+def test_flags_choose_and_name(capsys):
+    row = {"prompt": "q", "chosen": "a", "rejected": "b", "topic": "t", "score": 0.5}
+    assert "--score-field" in line(row, field=["chosen"]).error
+    assert '"prompt" is not used' in capsys.readouterr().err
+    found = line(row, field=["chosen"], context_field="prompt", score_field="ref")
+    assert (found.items, found.fields, found.error) == ({"ref": item("q", "a")}, row, None)
+    assert line(row, field=["chosen", "rejected"]).items == pair("q", "a", "b")
+    assert list(line(row, score_field="ref").items) == ["chosen_ref", "rejected_ref"]
+    assert line(row, context_field="topic").items == pair("t", "a", "b")
+    assert capsys.readouterr().err == ""
+    assert 'no "question"' in line(row, context_field="question").error
+    whole = {"chosen": [Q, A, Q, A], "rejected": [Q, B]}
+    assert line(whole, scored_turns="all").items == pair(None, *whole.values())
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"prompt": "q", "chosen": "a", "rejected": None}, "rejected: must be text"),
+        ({"prompt": [1, 2], "completion": [A]}, "messages need a context of messages"),
+        ({"messages": [Q, A], "tools": "add"}, "tools: is text that is not JSON"),
+        ({"messages": "hello"}, "messages: must be chat messages"),
+        ({"messages": [user([{"type": "image"}]), A]}, "more places for an image"),
+        ({"messages": [user("<image>"), A], "images": ["a", "b"]}, "more images"),
+    ],
+)
+def test_a_bad_row_is_named(row, words):
+    assert words in line(row).error
+
+
+@pytest.mark.parametrize(
+    ("row", "items"),
+    [
+        ({"messages": [Q, A]}, {"score": item([SYSTEM], [Q, A])}),
+        ({"prompt": [Q], "chosen": "a", "rejected": "b"}, pair([SYSTEM, Q], [A], [B])),
+        ({"chosen": [Q, A], "rejected": [Q, B]}, pair([SYSTEM, Q], [A], [B])),
+        ({"context": [Q], "continuation": "a"}, {"score": item([SYSTEM, Q], "a")}),
+    ],
+)
+def test_a_system_column_opens_any_conversation(row, items):
+    assert line(row | {"system": "s"}).items == items
+    for missing in None, "", float("nan"):
+        assert line(row | {"system": missing}).items == line(row).items != items
+
+
+def test_a_system_column_that_is_not_used(capsys):
+    own = [SYSTEM, Q, A]
+    assert line({"system": "other", "messages": own}).items == {"score": item(None, own)}
+    assert capsys.readouterr().err == ""
+    assert line({"system": "s", "prompt": "q", "completion": "a"}).items == {"score": item("q", "a")}
+    assert '"system" is not used' in capsys.readouterr().err
+
+
+def test_a_column_for_errors_is_ours_only_beside_a_result():
+    own = {"text": "a", "score_error": "mine"}
+    assert (line(own).fields, line(own).error) == (own, None)
+    assert 'would replace its own "score_error"' in line(own, skip_errors=True).error
+    earlier = line(own | {"score": None}, skip_errors=True)
+    assert (earlier.fields, earlier.error) == ({"text": "a"}, None)
