@@ -11,8 +11,8 @@ import numpy as np
 from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema
 
 from sglang_ext.api import wire
-from sglang_ext.api.calls import MAX_ITEMS, MAX_TOKENS
 from sglang_ext.api.errors import ItemError, TooLarge
+from sglang_ext.api.limits import MAX_ITEMS, MAX_TOKENS
 from sglang_ext.api.params import GuidanceScale, StrictModel, Temperature, describe, first_problem
 
 MAX_TOP_K = 1024

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from sglang_ext.api.errors import Code, ItemError, TooLarge
+from sglang_ext.api.limits import size
 from sglang_ext.api.results import Score
 from sglang_ext.client import batching, pipeline
 from sglang_ext.client.engine import Engine
@@ -86,7 +87,7 @@ class Client:
             return call
 
         width = batching.width(fields)
-        calls = batching.split(rows, lambda row: _size(row, width), width)
+        calls = batching.split(rows, lambda row: _row_size(row, width), width)
         return pipeline.in_order(self.backend.run, score_call, calls, concurrency, background)
 
     def tokenize(self, items: list[Json], **fields: Any) -> list[Json]:
@@ -118,7 +119,7 @@ class Client:
             async with places:
                 return await self._send(part, fields, first)
 
-        parts = list(batching.split(items, batching.size, batching.width(fields), batching.LARGEST))
+        parts = list(batching.split(items, size, batching.width(fields), batching.LARGEST))
         firsts = accumulate(map(len, parts), initial=0)
         tasks = list(map(asyncio.create_task, map(send, parts, firsts)))
         try:
@@ -185,10 +186,10 @@ def _fill(row: Scorable, results: dict[str, Json], suggest_stride: bool) -> None
     row.results = {name: Score(**result) for name, result in results.items()}
 
 
-def _size(row: Scorable, width: int) -> int:
+def _row_size(row: Scorable, width: int) -> int:
     """Columns that are only carried along count too, up to about 2 MB in a call."""
-    tokens = sum(map(batching.size, row.items.values()))
+    tokens = sum(map(size, row.items.values()))
     try:
-        return max(tokens, batching.size(row.fields) // max(2, width // 4))
+        return max(tokens, size(row.fields) // max(2, width // 4))
     except RecursionError:
         return tokens

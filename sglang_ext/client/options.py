@@ -22,16 +22,7 @@ class Scoring:
     lora_path: str | None = None
 
     def call_fields(self) -> dict[str, Any]:
-        """Return the fields of each call."""
-        return {
-            "top_k": self.top_k,
-            "candidate_ids": self.candidate_ids,
-            "return_entropy": self.entropy,
-            "return_ranks": self.ranks,
-            "return_input_ids": self.input_ids,
-            "return_hidden_states": self.hidden_states,
-            "temperature": self.temperature,
-            "guidance_scale": self.guidance_scale,
-            "scored_turns": self.scored_turns or "all",
-            "lora_path": self.lora_path,
-        }
+        """Return the fields of each call, in which `entropy` is `return_entropy`, and so on."""
+        own = {k: v for k, v in vars(self).items() if k not in ("stride", "window")}
+        fields = {f"return_{k}" if isinstance(v, bool) else k: v for k, v in own.items()}
+        return fields | {"scored_turns": self.scored_turns or "all"}

@@ -8,8 +8,8 @@ import numpy as np
 
 from sglang_ext.api import wire
 from sglang_ext.api.errors import Code, ItemError
+from sglang_ext.api.limits import size
 from sglang_ext.api.results import ARRAYS
-from sglang_ext.client import batching
 
 Json = dict[str, Any]
 Send = Callable[[list[Json], Json], Awaitable[list[Json]]]  # items and fields, to results
@@ -61,7 +61,7 @@ class Windows:
         if not _can_be_cut(item):
             return True
         parts = [item[key] for key in _PARTS if key in item]
-        return sum(batching.size(part, _USUAL_TOKEN_BYTES) for part in parts) <= self.length + 1
+        return sum(size(part, _USUAL_TOKEN_BYTES) for part in parts) <= self.length + 1
 
     def _needs_cutting(self, item: Json, result: Json | None) -> bool:
         if result is None:

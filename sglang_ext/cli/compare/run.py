@@ -58,7 +58,7 @@ def compare(
         if len({reference.checksum, other.checksum} - {None}) > 1:
             raise ValueError(f"{first.model} and {second.model} have different tokenizers")
         bound = totals.bound = comparing.top_k or earlier["options"].get("--top-k")
-        if output.record and not (output.first or writing.html or comparing.top_k):
+        if not (output.first or writing.html) and bound == earlier["options"].get("--top-k", 0):
             output.write([], earlier, None, [])  # finished, so no model need load
             return totals
 

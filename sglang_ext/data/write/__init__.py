@@ -11,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from sglang_ext.api.limits import size
 from sglang_ext.client import batching
 from sglang_ext.client.client import Client
 from sglang_ext.data.read import Input, files
@@ -74,8 +75,9 @@ class Output:
         self, scored: Iterable[list[Row]], run: Record, client: Client | None, others: list[Writer]
     ) -> None:
         """Write to the file and to `others`. The record is `run`, with the client's model."""
-        calls = self._until_failure(scored)
-        with tqdm(total=self.count, initial=self.totals.rows, unit=" items", leave=False) as bar:
+        calls, done, todo = self._until_failure(scored), self.totals.rows, self.first
+        bar = tqdm(total=self.count, initial=done, unit=" items", leave=False, disable=not todo)
+        with bar:
             first = next(calls, [])
             self._begin(run | {"model": client and client.model}, others)
             try:
@@ -150,7 +152,7 @@ class Output:
 
 
 def _in_calls(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    return batching.split(rows, lambda row: batching.size(row.fields))
+    return batching.split(rows, lambda row: size(row.fields))
 
 
 def _file_writer(writing: Writing, source: Input, stack: ExitStack) -> FileWriter | None:

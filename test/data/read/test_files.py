@@ -72,7 +72,11 @@ def test_every_way_of_saving_gives_the_same_items(
     [
         ("a.txt", b"one\r\n\r\ncaf\xe9\r\nfour", "line 3: not utf-8 text"),
         ("a.txt", b"one\ntwo \xe6\x97", "line 2: not utf-8 text"),
-        ("a.txt", ENCODINGS["utf-16le"]("one\ntwo\n\ud800!\nfour"), "line 1 or later: not utf-16le"),
+        (
+            "a.txt",
+            ENCODINGS["utf-16le"]("one\ntwo\n\ud800!\nfour"),
+            "line 1 or later: not utf-16le",
+        ),
         ("a.txt", "no BOM".encode("utf-16le"), "line 1: not utf-8 text"),
         ("a.txt.gz", gzip.compress(b"one\ntwo\n")[:-8], "line 3: cannot be read"),
         ("a.txt.gz", b"not gzip", "line 1: cannot be read"),

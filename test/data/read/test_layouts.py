@@ -135,7 +135,9 @@ def test_a_system_column_that_is_not_used(capsys):
     own = [SYSTEM, Q, A]
     assert line({"system": "other", "messages": own}).items == {"score": item(None, own)}
     assert capsys.readouterr().err == ""
-    assert line({"system": "s", "prompt": "q", "completion": "a"}).items == {"score": item("q", "a")}
+    assert line({"system": "s", "prompt": "q", "completion": "a"}).items == {
+        "score": item("q", "a")
+    }
     assert '"system" is not used' in capsys.readouterr().err
 
 

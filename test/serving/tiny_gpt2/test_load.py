@@ -6,7 +6,7 @@ from support.harness import generation
 from support.scored import check_arrays, check_reply, random_ids, reference
 
 from sglang_ext import score
-from sglang_ext.api import calls, wire
+from sglang_ext.api import limits, wire
 
 V = 50257
 
@@ -28,7 +28,7 @@ def test_choices_compute_their_context_once(server, model):
 @pytest.mark.parametrize(
     ("count", "length", "top_k", "words"),
     [
-        (calls.MAX_ITEMS + 1, 1, 0, "at most 16384 items"),
+        (limits.MAX_ITEMS + 1, 1, 0, "at most 16384 items"),
         (4200, 1000, 0, "limit of 4194304 tokens"),
         (70, 1000, 1024, "limit of 67108864 values"),
     ],
@@ -44,10 +44,10 @@ def test_a_call_beyond_a_limit_computes_nothing(server, count, length, top_k, wo
 def test_a_body_beyond_the_limit_gets_413(server):
     response = server.http.post(
         "/v1/logprobs",
-        content=b" " * (calls.MAX_BODY_BYTES + 1),
+        content=b" " * (limits.MAX_BODY_BYTES + 1),
         headers={"Content-Type": "application/json"},
     )
-    assert response.status_code == 413 and str(calls.MAX_BODY_BYTES) in response.text
+    assert response.status_code == 413 and str(limits.MAX_BODY_BYTES) in response.text
 
 
 def test_other_routes_answer_while_a_large_reply_is_written(server):

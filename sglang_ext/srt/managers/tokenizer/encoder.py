@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sglang_ext.api import calls
+from sglang_ext.api import limits
 from sglang_ext.api.errors import Code, ItemError
 from sglang_ext.api.scoring import Item, Messages, Part, ScoreRequest, TokenIds
 from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
@@ -59,7 +59,7 @@ class ItemEncoder:
                 whole = (context + continuation).encode(errors="replace")
                 if (
                     len(whole) < self.most_bytes
-                    and (total := total + len(whole)) <= calls.MAX_TOKENS
+                    and (total := total + len(whole)) <= limits.MAX_TOKENS
                 ):
                     texts += [(text := whole.decode()), text[: len(context)].rstrip()]
         if not texts:
@@ -102,7 +102,7 @@ class ItemEncoder:
 
     def _check_size(self, *parts: object) -> None:
         """Refuse texts or messages that are far too long, before they are tokenized."""
-        size = sum([calls.size(part, 1, calls.MAX_BODY_BYTES) for part in parts])
+        size = sum([limits.size(part, 1, limits.MAX_BODY_BYTES) for part in parts])
         if size > self.most_bytes:
             raise ItemError(
                 f"has some {size} bytes or ids, and the limit is {self.most_bytes}, for the "

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sglang_ext.api.calls import MAX_VALUES
+from sglang_ext.api.limits import MAX_VALUES
 from sglang_ext.api.params import check_ids
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizedGenerateReqInput
 from sglang_ext.srt.managers.tokenizer.req_state import Listed, Rows

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sglang_ext.api.calls import MAX_TOKENS, MAX_VALUES
 from sglang_ext.api.errors import Code, ItemError, TooLarge
+from sglang_ext.api.limits import MAX_TOKENS, MAX_VALUES
 from sglang_ext.api.params import unknown_token
 from sglang_ext.api.scoring import PLAIN_ITEM, Item, ScoreRequest, decode, parse_item, parse_request
 from sglang_ext.srt.compat.api import TokenizerManager, held_back

@@ -11,8 +11,8 @@ from fastapi import HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from sglang_ext.api.calls import MAX_BODY_BYTES
 from sglang_ext.api.errors import ItemError, TooLarge
+from sglang_ext.api.limits import MAX_BODY_BYTES
 from sglang_ext.srt.compat.api import http_server
 from sglang_ext.srt.managers.tokenizer import json_pieces
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import Request
 
-from sglang_ext.api.calls import MAX_BODY_BYTES
+from sglang_ext.api.limits import MAX_BODY_BYTES
 from sglang_ext.srt.compat.api import OpenAIServingCompletion, TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.io_struct import PackLimits
 from sglang_ext.srt.managers.tokenizer.scoring import packs, write
