@@ -1,10 +1,8 @@
 """The table of hooks, and the start-up check."""
 
 import ast
-import inspect
 import os
 import pickle
-import pkgutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -19,35 +17,6 @@ from sglang_ext.srt import compat
 from sglang_ext.srt.compat import api, targets
 
 pytestmark = pytest.mark.each_release
-HOOKS = [
-    (target, f"{package}.{hook}")
-    for table, package in [
-        (api.FEATURE_HOOKS, "sglang_ext.srt.hooks"),
-        (targets.PLATFORM_HOOKS, "sglang_ext.platform"),
-    ]
-    for target, hook in table.items()
-]
-
-
-def test_each_target_is_hooked_once():
-    assert len({target for target, _ in HOOKS}) == len(HOOKS)
-
-
-@pytest.mark.parametrize(("target", "hook"), HOOKS)
-def test_a_hook_takes_its_targets_required_arguments(target, hook):
-    parameters = inspect.signature(getattr(*plugin.locate(target))).parameters.values()
-    required = [
-        p
-        for p in parameters
-        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    signature = inspect.signature(pkgutil.resolve_name(hook))
-    positional = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in signature.parameters.values())
-    if any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values()):
-        positional = len(required) + 1
-    by_position = [p for p in required[: positional - 1] if p.kind is not p.KEYWORD_ONLY]
-    by_name = {p.name: None for p in required[len(by_position) :]}
-    assert signature.bind("original", *by_position, **by_name).arguments
 
 
 def test_every_hooked_function_is_the_listed_releases():

@@ -13,7 +13,7 @@ from support.files import load, save
 from support.guided import guided_rows
 from support.harness import SMOL, TOLERANCE, serve
 from support.recipes import follow
-from support.scored import check_arrays, close, pick, reference
+from support.scored import EXTRAS, check_arrays, close, pick, reference
 from support.templates import assistant, user
 
 from sglang_ext import score
@@ -41,8 +41,8 @@ def prompt(tokenizer):
 def test_text_agrees_with_transformers(server, tokenizer):
     context, continuation = "Once upon a time", " there was a fox, who lived in a wood by the sea."
     ids = tokenizer.encode(continuation)
-    result = server.score(context, continuation, top_k=5, return_entropy=True, return_ranks=True)
-    check_arrays(result, reference(SMOL, tokenizer.encode(context), ids), ids, 5)
+    result = server.score(context, continuation, top_k=5, **EXTRAS)
+    check_arrays(result, reference(SMOL, tokenizer.encode(context), ids), ids, 5, asked=EXTRAS)
 
 
 def test_a_chat_context(server, tokenizer, prompt):

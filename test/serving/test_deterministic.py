@@ -39,7 +39,7 @@ def test_deterministic_mode_keeps_sglangs_bits(tiny):
         embeds = load(tiny).model.embed_tokens.weight[ids].tolist()
         reply = server.generate(None, input_embeds=embeds, new=3, custom=custom)
         output = reply["output_ids"]
-        check_arrays(arrays_of(reply, "output"), reference(tiny, ids, output), output)
+        check_arrays(arrays_of(reply, "output"), reference(tiny, ids, output), output, asked=custom)
     expected = [entry[0] for entry in stock[0]["input_token_logprobs"][1:]]
     assert arrays["prompt"]["logprobs"] == pytest.approx(expected, rel=1e-7)  # float32's digits
     assert arrays["output"]["ranks"] == [1] * 5

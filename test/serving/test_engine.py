@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy.special import log_softmax
 from support.checkpoints import tiny_llama
-from support.harness import GPU, child_env, generation
+from support.harness import GPU, child_env, count_start, generation
 from support.launcher import wait_for_killed_children
 from support.scored import arrays_of, check_arrays, close, head_inputs, logits, random_ids
 
@@ -34,6 +34,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(models):
+    count_start(cold=True)
     with mock.patch.dict(os.environ, child_env(SGLANG_RETURN_ORIGINAL_LOGPROB="1"), clear=True):
         import sglang
 

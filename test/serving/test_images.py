@@ -1,9 +1,8 @@
-"""Images in scoring: SmolVLM, and a tiny Qwen2-VL, whose positions have three dimensions."""
+"""Images in scoring: a tiny SmolVLM, and a tiny Qwen2-VL, whose positions have three dimensions."""
 
 import base64
 import io
 import json
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from PIL import Image
-from support.checkpoints import tiny_qwen2_vl
-from support.harness import TOLERANCE, serve
+from support.checkpoints import tiny_qwen2_vl, tiny_smolvlm
+from support.harness import TOLERANCE, only_models, serve
 from support.packed import bulk_items, requests_in
 from support.scored import arrays_of, check_arrays, close
 from support.templates import assistant, user
@@ -42,18 +40,6 @@ def shown(text, *seeds):
     return user([*parts, {"type": "text", "text": text}])
 
 
-def smolvlm(folder):
-    """The published weights, with an image as one tile: seventeen take a minute on a CPU."""
-    source = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", ignore_patterns="onnx/*")
-    for path in Path(source).iterdir():
-        if path.name == "preprocessor_config.json":
-            changed = json.loads(path.read_text()) | {"do_image_splitting": False}
-            (folder / path.name).write_text(json.dumps(changed))
-        else:
-            (folder / path.name).symlink_to(path)
-    return str(folder)
-
-
 class Model:
     def __init__(self, folder, server):
         self.server, self.processor = server, transformers.AutoProcessor.from_pretrained(folder)
@@ -79,11 +65,12 @@ class Model:
 
 
 @pytest.fixture(
-    scope="module", params=[smolvlm, pytest.param(tiny_qwen2_vl, marks=pytest.mark.each_release)]
+    scope="module",
+    params=[tiny_smolvlm, pytest.param(tiny_qwen2_vl, marks=pytest.mark.each_release)],
 )
 def model(request, tmp_path_factory):
     folder = request.param(tmp_path_factory.mktemp("model"))
-    with serve(folder, env={"SGLANG_DISABLED_MODEL_ARCHS": ""}) as server:
+    with serve(folder, env=only_models("qwen2_vl", "transformers")) as server:
         yield Model(folder, server)
 
 

@@ -12,6 +12,7 @@ from support.guided import check_guided, check_guided_scoring, check_mixed_pairs
 from support.harness import GPU, serve
 from support.packed import check_bulk
 from support.scored import (
+    EXTRAS,
     check_arrays,
     check_hidden_states,
     check_mixed,
@@ -43,18 +44,16 @@ def server(tiny, adapter):
     flags = f"--skip-tokenizer-init --enable-lora --lora-paths tuned={adapter[0]}"
     # Two options ride along, to save a server: SGLang starts extra HTTP workers without plugins.
     flags += " --disable-overlap-schedule" + ("" if GPU else " --tokenizer-worker-num 2")
-    with serve(tiny, flags, {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}, cold=True) as server:
+    with serve(tiny, flags, {"SGLANG_LOGPROB_CHUNK_SIZE": "16"}) as server:
         yield server
 
 
 @pytest.mark.parametrize("route", [{"lora_path": "tuned"}, {"model": "tiny:tuned"}])
 def test_the_adapters_values(server, tiny, adapter, route):
     ids = random_ids(40, 0)
-    result = server.score(
-        [1], ids, top_k=3, candidate_ids=[4], return_entropy=True, return_ranks=True, **route
-    )
+    result = server.score([1], ids, top_k=3, candidate_ids=[4], **EXTRAS, **route)
     expected = reference(adapter[1], [1], ids)
-    check_arrays(result, expected, ids, 3, [4])
+    check_arrays(result, expected, ids, 3, [4], asked=EXTRAS)
     assert abs(expected - reference(tiny, [1], ids)).mean() > 0.5
 
 

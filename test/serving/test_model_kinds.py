@@ -6,7 +6,7 @@ import transformers
 from support.budgeted import check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided_scoring, check_mixed_pairs
-from support.harness import RETRACT, serve
+from support.harness import RETRACT, only_models, serve
 from support.packed import check_bulk
 from support.scored import check_mixed
 
@@ -32,7 +32,7 @@ def test_every_feature(kind, tmp_path):
     transformers.AutoModelForCausalLM.from_config(KINDS[kind]()).bfloat16().save_pretrained(
         tmp_path
     )
-    model, env = str(tmp_path), RETRACT | {"SGLANG_DISABLED_MODEL_ARCHS": ""}
+    model, env = str(tmp_path), RETRACT | only_models("gemma2", "qwen3_moe")
     with serve(model, "--skip-tokenizer-init --chunked-prefill-size 32", env) as server:
         check_mixed(server, model, count=14, new=12)
         assert check_mixed_pairs(server, model, count=12, new=12, exact=False) > 0

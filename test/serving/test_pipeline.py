@@ -5,7 +5,14 @@ import torch
 from support.budgeted import budgeted
 from support.guided import guided
 from support.harness import generation, serve
-from support.scored import check_arrays, check_hidden_states, check_mixed, random_ids, reference
+from support.scored import (
+    EXTRAS,
+    check_arrays,
+    check_hidden_states,
+    check_mixed,
+    random_ids,
+    reference,
+)
 
 pytestmark = [
     pytest.mark.each_release,
@@ -26,11 +33,12 @@ def test_a_key_that_asks_for_nothing_is_served(server):
 
 
 def test_scoring_in_chunks_and_after_a_shared_context(server, tiny):
-    context, options = random_ids(40, 0), {"top_k": 3, "candidate_ids": [4], "return_ranks": True}
+    context, options = random_ids(40, 0), {"top_k": 3, "candidate_ids": [4]} | EXTRAS
     items = [{"context": context, "continuation": random_ids(n, n)} for n in (70, 1, 5, 33)]
-    reply = server.post("/v1/logprobs", items=items, return_entropy=True, **options)
+    reply = server.post("/v1/logprobs", items=items, **options)
     for item, result in zip(items, reply["results"], strict=True):
-        check_arrays(result, reference(tiny, *item.values()), item["continuation"], 3, [4])
+        rows = reference(tiny, *item.values())
+        check_arrays(result, rows, item["continuation"], 3, [4], asked=options)
     assert reply["usage"]["cached_tokens"] >= 3 * 39
 
 

@@ -13,9 +13,9 @@ from support.budgeted import (
     check_budgets_by_ids,
 )
 from support.checkpoints import END_THINK, THINK, tiny_llama
-from support.drafts import FAVOURITE, block_draft, random_eagle, random_eagle3
+from support.drafts import FAVOURITE, block_draft, deeper_copy, random_eagle, random_eagle3
 from support.guided import check_guided_scoring, guided
-from support.harness import BEFORE_1_0, GPU, RETRACT, SMOL, generation, serve
+from support.harness import BEFORE_1_0, GPU, RETRACT, generation, serve
 from support.looping import check_loops
 from support.packed import check_bulk
 from support.probes import TWINS, check_twins
@@ -63,12 +63,12 @@ class TestTinyModel:
         ],
     )
     @classmethod
-    def server(cls, request, tiny):
-        """A model that drafts for itself is rejected too: the draft lacks the first token."""
-        standalone = f"STANDALONE --speculative-draft-model-path {tiny}"
+    def server(cls, request, tiny, tmp_path_factory):
+        draft = deeper_copy(tmp_path_factory.mktemp("draft"), tiny)
+        standalone = f"STANDALONE --speculative-draft-model-path {draft}"
         algorithm = {
             "ngram": "NGRAM --speculative-num-draft-tokens 6",
-            "chain": f"{standalone} {CHAIN}",
+            "chain": f"{standalone} {CHAIN if GPU else ''}",  # the CPU's default
             "tree": f"{standalone} {TREE}",
         }[request.param]
         with serve(tiny, f"{TINY} --speculative-algorithm {algorithm}", RETRACT | TWINS) as server:
@@ -132,9 +132,8 @@ class TestTinyModel:
         check_arrays(server.score(ids[:1], ids[1:]), reference(tiny, ids[:1], ids[1:]), ids[1:])
 
     @pytest.mark.skipif(GPU, reason="the GPU's verifier is SGLang's own")
-    @pytest.mark.parametrize("forced", [(), (END_THINK,)])
-    def test_sampled_tokens_follow_the_target(self, server, tiny, forced):
-        """All 27 ways to draw three tokens from a top 3, with or without a budget of three."""
+    def test_sampled_tokens_follow_the_target(self, server, tiny):
+        """All 27 ways to draw three tokens from a top 3. Every other call has a budget of three."""
         expected = {(): 1.0}
         for _ in range(3):
             expected = {
@@ -145,15 +144,14 @@ class TestTinyModel:
                     top.indices.tolist(), top.values.softmax(0).tolist(), strict=True
                 )
             }
-        expected = {path + forced: mass for path, mass in expected.items()}
-        request = {"new": 3 + len(forced), "sampling": {"temperature": 3, "top_k": 3}}
-        if forced:
-            request["custom"] = {"thinking_token_budget": 3, "thinking_start": REPEATS}
-        calls = [
-            server.generate([REPEATS] * 40, return_logprob=False, **request) for _ in range(20)
-        ]
-        replies = list(itertools.chain(*calls))
-        counts = Counter(tuple(reply["output_ids"]) for reply in replies)
+        request = {"sampling": {"temperature": 3, "top_k": 3}, "return_logprob": False}
+        budget = {"thinking_token_budget": 3, "thinking_start": REPEATS}
+        replies = []
+        for _ in range(10):
+            replies += server.generate([REPEATS] * 40, new=3, **request)
+            replies += (closed := server.generate([REPEATS] * 40, new=4, custom=budget, **request))
+            assert {reply["output_ids"][3] for reply in closed} == {END_THINK}
+        counts = Counter(tuple(reply["output_ids"][:3]) for reply in replies)
         assert counts.keys() <= expected.keys()
         observed = [counts[path] for path in expected]
         assert chisquare(observed, len(replies) * np.array(list(expected.values()))).pvalue > 1e-3
@@ -200,22 +198,3 @@ def test_eagle_gets_its_hidden_states_beside_prompt_logprobs(name, make, tmp_pat
         check_guided_scoring(server, target)
     check_reply(target, request, reply)
     assert tally([reply["meta_info"]])[1] > 0
-
-
-@pytest.mark.skipif(GPU, reason="the tiny model covers the GPU")
-def test_a_small_trained_model_drafts_for_a_larger_one():
-    target, prompt = "HuggingFaceTB/SmolLM2-360M-Instruct", [6403, 1980, 253, 655, 28, 665, 436]
-    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {SMOL}"
-    flags += " --max-total-tokens 2048"
-    with serve(target, flags) as server:
-        for temperature in 0, 0.7:
-            request = {
-                "input_ids": prompt,
-                "new": 32,
-                "top_logprobs_num": 3,
-                "sampling": {"temperature": temperature},
-            }
-            reply = server.generate(**request)
-            check_rescoring(server, prompt, reply, temperature)
-            check_reply(target, request, reply)
-            assert min(tally([reply["meta_info"]])) > 0

@@ -7,7 +7,14 @@ from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided_scoring, check_mixed_pairs
 from support.harness import RETRACT, serve
 from support.packed import check_bulk
-from support.scored import check_arrays, check_hidden_states, check_mixed, random_ids, reference
+from support.scored import (
+    EXTRAS,
+    check_arrays,
+    check_hidden_states,
+    check_mixed,
+    random_ids,
+    reference,
+)
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
@@ -23,10 +30,8 @@ def server(tiny):
 @pytest.mark.parametrize("k", [0, 7, TINY_VOCAB])
 def test_shards_agree_with_transformers(server, tiny, k):
     ids, candidates = [*random_ids(40, k), TINY_VOCAB - 1, 511, 512], [0, 511, 512, TINY_VOCAB - 1]
-    result = server.score(
-        [], ids, top_k=k, candidate_ids=candidates, return_entropy=True, return_ranks=True
-    )
-    check_arrays(result, reference(tiny, [1], ids), ids, k, candidates)
+    result = server.score([], ids, top_k=k, candidate_ids=candidates, **EXTRAS)
+    check_arrays(result, reference(tiny, [1], ids), ids, k, candidates, asked=EXTRAS)
 
 
 def test_many_requests_under_retraction(server, tiny):

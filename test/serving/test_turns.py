@@ -49,10 +49,10 @@ def server(model):
         yield server
 
 
-def check(result, model, ids, positions, *shape):
+def check(result, model, ids, positions, *shape, asked=()):
     assert (list(result["input_ids"]), list(result["positions"])) == (ids, list(positions))
     rows = logits(model, ids).log_softmax(1).numpy()[np.array(positions) - 1]
-    check_arrays(result, rows, np.array(ids)[positions], *shape)
+    check_arrays(result, rows, np.array(ids)[positions], *shape, asked=asked)
 
 
 def test_every_template_in_one_call(server, model, tokenizer):
@@ -67,7 +67,7 @@ def test_every_template_in_one_call(server, model, tokenizer):
     options = {"top_k": 3, "return_ranks": True, "return_entropy": True, "return_input_ids": True}
     reply = server.post("/v1/logprobs", items=items, **options)
     for name, result in zip(MARKED, reply["results"], strict=True):
-        check(result, model, *trained_on(tokenizer, name, HARD, tools=TOOLS), 3)
+        check(result, model, *trained_on(tokenizer, name, HARD, tools=TOOLS), 3, asked=options)
     for count, field in ("prompt_tokens", "input_ids"), ("scored_tokens", "positions"):
         assert reply["usage"][count] == sum(len(result[field]) for result in reply["results"])
 

@@ -183,6 +183,22 @@ def llama2_tokenizer(legacy=True):
     )
 
 
+def tiny_smolvlm(folder):
+    """The published architecture, tokenizer and processor, with an image as one tile."""
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    config = transformers.AutoConfig.from_pretrained(name)
+    shape = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    shape |= {"num_hidden_layers": 2, "initializer_range": 0.1}
+    config.text_config.update(shape | {"num_key_value_heads": 2})
+    config.vision_config.update(shape)
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(folder)
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    processor.image_processor.do_image_splitting = False
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
 def tiny_qwen2_vl(folder):
     tokenizer = tiny_tokenizer()
     markers = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]

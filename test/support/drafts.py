@@ -3,6 +3,7 @@
 import json
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import TINY_VOCAB, tiny_llama
@@ -24,6 +25,17 @@ def _save(folder, config, weights):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
     save_file({f"{name}.weight": w for name, w in weights.items()}, folder / "model.safetensors")
+    return folder
+
+
+def deeper_copy(folder, target):
+    """A model of its own shape that mostly agrees with `target`: it has a third, faint layer."""
+    model = transformers.LlamaForCausalLM.from_pretrained(tiny_llama(folder, num_hidden_layers=3))
+    model.load_state_dict(load(target).state_dict(), strict=False)
+    extra = model.model.layers[2]
+    for output in extra.self_attn.o_proj, extra.mlp.down_proj:
+        output.weight.data *= 0.1
+    model.save_pretrained(folder)
     return folder
 
 

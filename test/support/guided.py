@@ -89,8 +89,9 @@ def check_guided_scoring(server, model, vocab=TINY_VOCAB, **options):
         for index, (context, negative, scored) in enumerate(lengths)
     ]
     options |= {"guidance_scale": 2.5, "temperature": 2, "top_k": 3, "candidate_ids": [4, 5]}
-    reply = server.post("/v1/logprobs", items=items, return_entropy=True, **options)
+    options["return_entropy"] = True
+    reply = server.post("/v1/logprobs", items=items, **options)
     for item, result in zip(items, reply["results"], strict=True):
         rows = guided_rows(model, *item.values(), 2.5, 2)
-        check_arrays(result, rows, item["continuation"], 3, [4, 5], 2 * TOLERANCE)
+        check_arrays(result, rows, item["continuation"], 3, [4, 5], 2 * TOLERANCE, options)
     assert reply["usage"]["prompt_tokens"] == sum(c + n for c, _, n in lengths)

@@ -21,6 +21,7 @@ import httpx
 import torch
 
 from sglang_ext.srt import compat
+from support import groups
 from support.launcher import Process
 
 ROOT = Path(__file__).parents[2]
@@ -32,25 +33,23 @@ GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOCK = {"SGLANG_EXT_DISABLE": "1"}
 RETRACT = {"SGLANG_TEST_RETRACT": "1"}
+COMMAND = Path(sys.executable).with_name("sglang-ext")
+_USUAL_MODELS = "gpt2", "llama", "llama_eagle", "llama_eagle3", "sdar", "llada2", "dflash", "dspark"
+
+
+def only_models(*names):
+    """The variable under which SGLang imports no other models, and so starts sooner."""
+    models = Path(find_spec("sglang").origin).parent / "srt" / "models"
+    unused = {module.name for module in pkgutil.iter_modules([str(models)])} - {*names}
+    return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)}
 
 
 def child_env(**extra):
-    """For an SGLang process. It starts sooner without the models that no test uses."""
-    models = Path(find_spec("sglang").origin).parent / "srt" / "models"
-    unused = {m.name for m in pkgutil.iter_modules([str(models)])} - {
-        "gpt2",
-        "llama",
-        "llama_eagle3",
-        "sdar",
-        "llada2",
-        "dflash",
-        "dspark",
-        "llama_eagle",
-    }
+    """The environment of an SGLang process."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     # Where SGLang has it, this checks at each step that every request is in its proper list.
     env["SGLANG_ENABLE_RUNNING_REQS_CHECK"] = "1"
-    return env | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(unused)} | extra
+    return env | only_models(*_USUAL_MODELS) | extra
 
 
 def first_on_path(folder):
@@ -58,10 +57,54 @@ def first_on_path(folder):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
-def run_program(path, arguments):
-    """What a script or an example prints."""
-    command = [sys.executable, ROOT / path, *shlex.split(arguments)]
-    return subprocess.check_output(command, env=child_env(), text=True, timeout=900)
+def count_start(cold):
+    """Count a start of SGLang. On a GPU all are cold, and more tests run, so none is counted."""
+    if not GPU:
+        groups.count_start(cold)
+
+
+@contextlib.contextmanager
+def _process(arguments, env, streams, cold):
+    process = Process(arguments, child_env(**env or {}), streams, cold)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_python(*arguments, stdin="", env=None, cold=GPU, starts=0):
+    """The `CompletedProcess` of `python ARGUMENTS`, which starts SGLang `starts` times."""
+    for _ in range(starts):
+        count_start(cold)
+    with contextlib.ExitStack() as stack:
+        given = stack.enter_context(tempfile.TemporaryFile("w+"))
+        given.write(stdin), given.seek(0)
+        pool, pipes = stack.enter_context(ThreadPoolExecutor()), (os.pipe(), os.pipe())
+        texts = [pool.submit(_read_all, reader) for reader, _ in pipes]
+        with open(pipes[0][1], "w") as out, open(pipes[1][1], "w") as err:
+            process = stack.enter_context(_process(arguments, env, (given, out, err), cold))
+        stdout, stderr = (text.result(timeout=900) for text in texts)
+        process.wait()
+    return subprocess.CompletedProcess(arguments, process.status(), stdout, stderr)
+
+
+def _read_all(descriptor):
+    with open(descriptor, errors="replace") as pipe:
+        return pipe.read()
+
+
+def output_of(*arguments, **options):
+    """The standard output of `run_python`, which must succeed."""
+    run = run_python(*arguments, **options)
+    assert run.returncode == 0, run.stderr[-6000:]
+    return run.stdout
+
+
+def run_program(path, arguments, cold=True, **options):
+    """The standard output of a script or an example."""
+    return output_of(ROOT / path, *shlex.split(arguments), cold=cold or GPU, **options)
 
 
 class Server:
@@ -142,23 +185,22 @@ def free_port():
 @contextlib.contextmanager
 def running(module, arguments, is_ready, env=None, cold=GPU):
     """A process that must live to the end. `is_ready` is asked with its output so far."""
-    with tempfile.NamedTemporaryFile("r", suffix=".log") as file:
+    with (
+        open(os.devnull) as nothing,
+        tempfile.NamedTemporaryFile("a", suffix=".log") as file,
+        _process(["-m", module, *arguments], env, (nothing, file, file), cold) as process,
+    ):
         log = functools.partial(Path(file.name).read_text, errors="replace")
-        process = Process(module, arguments, child_env(**env or {}), file.name, cold)
         try:
             deadline = time.monotonic() + 600
             while not is_ready(log()):
-                assert process.is_alive() and time.monotonic() < deadline, log()[-6000:]
-                time.sleep(0.2)
+                assert process.status() is None and time.monotonic() < deadline, log()[-6000:]
+                time.sleep(0.1)
             yield log
-            assert process.is_alive(), log()[-6000:]
+            assert process.status() is None, log()[-6000:]
         except BaseException:
             print(log()[-6000:])
             raise
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
 
 
 def server_flags():
@@ -168,6 +210,7 @@ def server_flags():
 
 @contextlib.contextmanager
 def serve(model, flags="", env=None, api_key=None, cold=GPU):
+    count_start(cold)
     port = free_port()
     flags = f"{flags} --port {port}"
     flags += f" --api-key {api_key}" if api_key else ""

@@ -1,50 +1,64 @@
-"""Starting SGLang for a test.
+"""Starting SGLang, and programs that import much, for a test.
 
 Each of SGLang's processes spends many seconds on imports. On the CPU, a server is therefore forked
-from a process that holds the large libraries, and forks its own processes in turn. A `cold` server
+from a process that holds the large libraries, and forks its own processes in turn. A `cold` one
 starts just as a user's does.
 """
 
+import atexit
+import gc
 import multiprocessing
 import os
 import runpy
 import subprocess
 import sys
-from multiprocessing import forkserver
+from multiprocessing import forkserver, reduction
 from unittest import mock
 
 import psutil
 
 LIBRARIES = [
-    "torch", "torch._dynamo", "torch._inductor.config", "torch.distributed.tensor", "torchvision",
-    "triton", "transformers.modeling_utils", "transformers.processing_utils", "flashinfer",
+    "torch", "torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.tensor",
+    "torchvision", "triton", "transformers.modeling_utils", "transformers.processing_utils",
     "transformers.models.auto.modeling_auto", "transformers.models.auto.processing_auto",
-    "scipy.stats", "fastapi", "openai.types.responses", "aiohttp", "compressed_tensors", "xgrammar",
+    "flashinfer", "scipy.stats", "fastapi", "openai.types.responses", "aiohttp",
+    "compressed_tensors", "xgrammar",
 ]  # fmt: skip
 
 
 class Process:
-    """`python -m module arguments`, in a process group of its own."""
+    """`python ARGUMENTS`, in a process group of its own. `streams` are its three standard files."""
 
-    def __init__(self, module, arguments, env, log, cold):
+    def __init__(self, arguments, env, streams, cold):
+        arguments = list(map(str, arguments))
         if cold:
-            with open(log, "w") as output:
-                self._popen = subprocess.Popen(
-                    [sys.executable, "-m", module, *arguments], env=env, stdout=output,
-                    stderr=output, start_new_session=True,
-                )  # fmt: skip
-            self.pid, self.wait = self._popen.pid, self._popen.wait
-            self.is_alive = lambda: self._popen.poll() is None
+            files = dict(zip(("stdin", "stdout", "stderr"), streams, strict=True))
+            command = [sys.executable, *arguments]
+            process = subprocess.Popen(command, env=env, start_new_session=True, **files)
+            self.wait, self.status = process.wait, process.poll
         else:
-            process = _forks().Process(target=_run, args=(module, arguments, env, log))
+            sent = [_Descriptor(stream.fileno()) for stream in streams]
+            process = _forks().Process(target=_run, args=(arguments, env, sent))
             process.start()
-            self.pid, self.wait, self.is_alive = process.pid, process.join, process.is_alive
+            self.wait, self.status = process.join, lambda: process.exitcode
+        self.pid = process.pid
 
 
 def wait_for_killed_children():
     """`Engine.shutdown` kills the fork server too, which passes for alive until its threads end."""
     for child in psutil.Process().children():
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+
+
+class _Descriptor(int):
+    """A file descriptor that reaches the forked process open."""
+
+    def __reduce__(self):
+        return _detach, (reduction.DupFd(int(self)),)
+
+
+def _detach(duplicate):
+    return duplicate.detach()
 
 
 def _forks():
@@ -56,13 +70,23 @@ def _forks():
     return context
 
 
-def _run(module, arguments, env, log):
+def _run(arguments, env, streams):
     os.setsid()
+    gc.freeze()  # or SGLang's collections at the start walk the libraries, for seconds
     os.environ.clear()
     os.environ.update(env)
-    output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(output, 1), os.dup2(output, 2)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    sys.stdin = open(0)  # noqa: SIM115
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None
-    sys.argv[1:] = arguments
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    try:
+        if arguments[0] == "-m":
+            sys.argv = arguments[1:]
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = arguments
+            runpy.run_path(arguments[0], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from support.checkpoints import TINY_VOCAB
-from support.scored import check_arrays, reference
+from support.scored import EXTRAS, check_arrays, reference
 
 
 def bulk_items(seed, count=80, longest=12, vocab=TINY_VOCAB):
@@ -35,14 +35,11 @@ def requests_in(server, work):
 
 def check_bulk(server, model, packed=True, longest=12, vocab=TINY_VOCAB, **options):
     """One call with every option. `packed` says whether it must take few requests, or one each."""
-    items, extras = (
-        bulk_items(0, 80, longest, vocab),
-        {"return_entropy": True, "return_ranks": True},
-    )
-    body = {"top_k": 3, "candidate_ids": [4, vocab - 1], "temperature": 2} | extras | options
+    items = bulk_items(0, 80, longest, vocab)
+    body = {"top_k": 3, "candidate_ids": [4, vocab - 1], "temperature": 2} | EXTRAS | options
     reply, requests = requests_in(server, lambda: server.post("/v1/logprobs", items=items, **body))
     for item, result in zip(items, reply["results"], strict=True):
         rows = reference(model, item["context"], item["continuation"], 2)
-        check_arrays(result, rows, item["continuation"], 3, [4, vocab - 1])
+        check_arrays(result, rows, item["continuation"], 3, [4, vocab - 1], asked=body)
     assert packed is None or (requests < len(items)) == packed
     return reply

@@ -3,8 +3,8 @@
 PROBE=twins runs each kernel's PyTorch twin on the very tensors that the kernel gets, and
 PROBE=memory reports the allocator's peak around the fused head. Under PROBE=broken, each warm-up of
 a kernel fails. Under PROBE=absent, only the first process has the plugin. Under
-PROBE=bypassed, a layer seems to attend without SGLang's backend. Under PROBE=ahead, the denoising
-loop runs ahead as it does with CUDA graphs.
+PROBE=bypassed, a layer attends without a pack's mask, so a pack's values are wrong. Under
+PROBE=ahead, the denoising loop runs ahead as it does with CUDA graphs.
 """
 
 import copy
@@ -100,10 +100,17 @@ def broken(*_):
     raise RuntimeError("no kernel image is available")
 
 
-def add_a_layer(*_):
+def bypass_the_backend(*_):
     from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
-    Runtime.current.packing.layers.append(Runtime.current.packing.layers[0])
+    packing = Runtime.current.packing
+    layer, backend = packing.layers[-1], packing.runner.attn_backend
+
+    def attend(q, k, v, batch, **options):
+        k, v = (each.view(len(q), layer.tp_k_head_num, -1) for each in (k, v))
+        return type(backend).forward(backend, q, k, v, layer, batch, **options)
+
+    layer.forward = attend
 
 
 def take_the_lead(*_):
@@ -123,7 +130,7 @@ PROBES = {
     "memory": [(layers, "fused_logprobs", peak_memory)],
     "broken": [(owner, "warm_up", broken) for owner in (records, guidance, BudgetTable)],
     "absent": [],
-    "bypassed": [(attention, "warm_up", add_a_layer)],
+    "bypassed": [(attention, "warm_up", bypass_the_backend)],
     "ahead": [(Canvas, "warm_up", take_the_lead)],
 }
 # SGLang's processes import this module anew, as their main module.

@@ -3,11 +3,10 @@
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-from support.harness import ROOT, child_env
+from support.harness import ROOT, output_of
 
 
 def follow(page, heading, url, prelude=""):
@@ -18,10 +17,10 @@ def follow(page, heading, url, prelude=""):
     for language, code in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
         if language == "text":
             assert printed == code
-            continue
-        command = [sys.executable, "-c", prelude + code]
-        if language == "sh":
+        elif language == "sh":
             name, *arguments = shlex.split(code.replace("\\\n", ""))
-            command = [Path(sys.executable).with_name(name), *arguments]
-        printed = subprocess.check_output(command, env=child_env(), text=True)
+            printed = output_of(Path(sys.executable).with_name(name), *arguments, cold=True)
+        else:
+            Path("recipe.py").write_text(prelude + code)
+            printed = output_of("recipe.py")
     return printed

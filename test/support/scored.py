@@ -10,8 +10,10 @@ from sglang_ext import score
 from support.checkpoints import TINY_VOCAB
 from support.harness import TOLERANCE
 
+EXTRAS = {"return_entropy": True, "return_ranks": True}
 
-@functools.lru_cache(maxsize=2)
+
+@functools.lru_cache(maxsize=3)
 def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
@@ -55,8 +57,10 @@ def close(actual, expected, tolerance=TOLERANCE):
     np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
 
 
-def check_arrays(arrays, rows, ids, top_k=0, candidates=None, tolerance=TOLERANCE):
-    """Every array that is present, against reference `rows`."""
+def check_arrays(arrays, rows, ids, top_k=0, candidates=None, tolerance=TOLERANCE, asked=()):
+    """Every array, against reference `rows`. Those that the options in `asked` ask for must come."""
+    for name in "entropy", "ranks":
+        assert f"return_{name}" not in asked or arrays.get(name) is not None, f"{name} is missing"
     assert list(arrays["token_ids"]) == list(ids)
     near = functools.partial(close, tolerance=tolerance)
     own = pick(rows, ids)
@@ -107,21 +111,16 @@ def check_reply(model, request, reply):
         assert not [key for key in meta if "logprob" in key or key.startswith("_ext")]
         return
     shape = request.get("top_logprobs_num", 0), request.get("token_ids_logprob")
+    custom = request.get("custom") or {}
     if (start := request.get("logprob_start_len", -1)) >= 0:
-        heat = (request.get("custom") or {}).get("prompt_temperature", 1)
         scored = prompt[start + 1 :]
-        check_arrays(
-            arrays_of(reply, "input"),
-            reference(model, prompt[: start + 1], scored, heat),
-            scored,
-            *shape,
-        )
+        rows = reference(model, prompt[: start + 1], scored, custom.get("prompt_temperature", 1))
+        check_arrays(arrays_of(reply, "input"), rows, scored, *shape, asked=custom)
     if output:
         sampling = request.get("sampling", {})
         heat = 1 if sampling.get("top_k") == 1 else sampling.get("temperature") or 1
-        check_arrays(
-            arrays_of(reply, "output"), reference(model, prompt, output, heat), output, *shape
-        )
+        rows = reference(model, prompt, output, heat)
+        check_arrays(arrays_of(reply, "output"), rows, output, *shape, asked=custom)
 
 
 def random_ids(length, seed, vocab=TINY_VOCAB):
@@ -130,7 +129,7 @@ def random_ids(length, seed, vocab=TINY_VOCAB):
 
 def mixed_requests(count, new, vocab=TINY_VOCAB):
     """Prompts of different lengths; lists, arrays and nothing; greedy and sampled; several k."""
-    arrays = {"logprob_arrays": True, "return_entropy": True, "return_ranks": True}
+    arrays = {"logprob_arrays": True} | EXTRAS
     kinds = [
         {"logprob_start_len": 0},
         {"logprob_start_len": 0, "top_logprobs_num": 3, "custom": arrays},

@@ -2,21 +2,30 @@
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.files import load
-from support.harness import GPT2, ROOT, child_env, run_program
+from support.harness import COMMAND, GPT2, ROOT, output_of, run_program
 from support.recipes import follow
 from support.scored import close, head_inputs, pick, reference
 
 STUDENT, EOS = "distilbert/distilgpt2", 50256
 TEXTS = (ROOT / "examples/sample.txt").read_text().splitlines()
-# TRL's client needs vLLM only to send weights.
-NO_VLLM = "import trl.generation.vllm_client as c; c.is_vllm_available = lambda: True\n"
+# TRL's client needs vLLM only to send weights. So that the loss can be computed again, the student
+# has no dropout, and the texts that it samples are printed.
+BEFORE_TRL = """
+import torch
+import trl.generation.vllm_client as client
+
+def ask(self, original=client.VLLMClient.get_sequence_logprobs, **call):
+    print("\\nasked", list(map(list, zip(call["sequences"], call["prompt_lengths"]))))
+    return original(self, **call)
+
+client.is_vllm_available, client.VLLMClient.get_sequence_logprobs = lambda: True, ask
+torch.nn.Dropout.p = property(lambda self: 0.0, lambda self, p: None)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +43,10 @@ def kl(p, q):
 
 def normalized(logprobs):
     return logprobs - np.logaddexp.reduce(logprobs, 1, keepdims=True)
+
+
+def with_the_rest(logprobs):
+    return np.c_[logprobs, np.log1p(-np.exp(logprobs).sum(1))]
 
 
 def check_loss(printed, expected):
@@ -81,8 +94,15 @@ def test_the_recipe_for_slime(server):
 
 
 def test_the_recipe_for_trl(server):
-    printed = follow("distillation.md", "TRL", server.url, NO_VLLM)
-    assert 0 < float(re.search(r"'train_loss': '?([\d.]+)", printed)[1]) < 2
+    """The loss is the KL over the teacher's top 20 and the rest. The student barely moves."""
+    printed, losses = follow("distillation.md", "TRL", server.url, BEFORE_TRL), []
+    for step in map(json.loads, re.findall(r"^asked (.*)", printed, re.M)):
+        parts = (both(ids[:start], ids[start:]) for ids, start in step)
+        teacher, student = map(np.concatenate, zip(*parts, strict=True))
+        top = np.argsort(-teacher)[:, :20]
+        losses.append(kl(*(with_the_rest(pick(rows, top)) for rows in (teacher, student))).mean())
+    assert len(losses) == 2
+    close(float(re.search(r"'train_loss': '?([\d.]+)", printed)[1]), np.mean(losses), 0.003)
 
 
 def test_trls_client_gets_right_values(server, encode, monkeypatch):
@@ -100,20 +120,15 @@ def test_trls_client_gets_right_values(server, encode, monkeypatch):
 
 
 def test_the_example_lowers_the_kl_on_other_text(server, encode):
-    output = run_program("examples/distillation.py", f"--teacher {server.url}")
+    output = run_program("examples/distillation.py", f"--teacher {server.url}", cold=False)
     before, after = map(float, re.findall(r"other text, \w+: (\S+)", output))
     close(before, np.concatenate([kl(*both([EOS], encode(text))) for text in TEXTS]).mean())
     assert after < 0.97 * before
 
 
-def compare(*arguments):
-    command = [Path(sys.executable).with_name("sglang-ext"), "compare", *arguments]
-    return subprocess.check_output(command, text=True, env=child_env())
-
-
 def test_compare_equals_transformers(server, encode):
     files = ROOT / "examples/sample.txt", "--json"
-    found = json.loads(compare(server.url, STUDENT, *files))
+    found = json.loads(output_of(COMMAND, "compare", server.url, STUDENT, *files, starts=1))
     rows = [encode(text) for text in TEXTS]
     teacher, student = map(np.concatenate, zip(*(both([EOS], ids) for ids in rows), strict=True))
     ids, each = np.concatenate(rows), kl(teacher, student)
@@ -124,5 +139,5 @@ def test_compare_equals_transformers(server, encode):
     close(np.log(found["perplexity"]), [-pick(model, ids).mean() for model in (teacher, student)])
     assert f"mean {each.mean():.4g}, median" in (ROOT / "docs/compare.md").read_text()
 
-    same = json.loads(compare(server.url, server.url, *files))
+    same = json.loads(output_of(COMMAND, "compare", server.url, server.url, *files))
     assert same["kl"]["max"] < 1e-6 and same["top1_agreement"] == 1 and same["exact"]

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,7 @@ import tokenizers
 import transformers
 from support.checkpoints import llama2_tokenizer, tiny_llama, tiny_tokenizer
 from support.files import load, save, snapshot
-from support.harness import GPU, TOLERANCE, child_env, serve, server_flags
+from support.harness import COMMAND, GPU, TOLERANCE, output_of, serve, server_flags
 from support.proxy import proxy
 from support.scored import close, pick, random_ids, reference
 
@@ -80,11 +78,11 @@ def check_output(name, models, k=None):
 
 
 def test_two_named_models_run_one_after_the_other(tiny, narrow, tmp_path):
-    command = [sys.executable, "-c", "from sglang_ext.cli import main; main()", "compare"]
+    command = [COMMAND, "compare"]
     command += [tiny, narrow, "--json", "--output", tmp_path / "out.parquet", *server_flags()]
     text = "".join(json.dumps(row) + "\n" for row in ROWS)
     command.append("--other-flags=--chunked-prefill-size 64")
-    found = json.loads(subprocess.check_output(command, input=text, text=True, env=child_env()))
+    found = json.loads(output_of(*command, stdin=text, starts=2))
     each = check_output(f"{tmp_path}/out.parquet", (tiny, narrow))
     assert (found["exact"], found["tokens"]) == (True, len(each))
     assert list(found["kl"].values()) == pytest.approx(

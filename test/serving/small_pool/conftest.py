@@ -1,7 +1,7 @@
 """One server of the tiny model, under every kind of pressure, for each test in this folder."""
 
 import pytest
-from support.harness import RETRACT, serve
+from support.harness import RETRACT, STOCK, serve
 
 
 @pytest.fixture(scope="package")
@@ -13,3 +13,10 @@ def server(tiny):
         server.http.headers["Authorization"] = "Bearer admin"  # SGLang 1.0 pauses for no one else
         yield server
         server.flush()
+
+
+@pytest.fixture(scope="package")
+def stock(tiny):
+    """SGLang with none of our features, for the tests that compare replies."""
+    with serve(tiny, "--reasoning-parser qwen3", STOCK) as server:
+        yield server

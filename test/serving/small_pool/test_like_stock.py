@@ -8,7 +8,7 @@ import json
 import random
 
 import pytest
-from support.harness import BEFORE_1_0, STOCK, serve
+from support.harness import BEFORE_1_0
 
 pytestmark = pytest.mark.each_release
 COUNT = 240
@@ -151,9 +151,8 @@ def replies(server, model):
             )
 
 
-def test_generated_requests_get_stocks_replies(server, tiny):
-    with serve(tiny, "--reasoning-parser qwen3", STOCK) as stock:
-        expected = list(replies(stock, tiny))
+def test_generated_requests_get_stocks_replies(server, stock, tiny):
+    expected = list(replies(stock, tiny))
     near = json.loads(json.dumps(expected), parse_float=lambda x: pytest.approx(float(x), abs=1e-3))
     for call, theirs, ours in zip(calls(tiny), near, replies(server, tiny), strict=True):
         assert ours == theirs, call

@@ -1,7 +1,7 @@
 """Prompt and output logprobs, in chunks and under retraction."""
 
 import pytest
-from support.scored import arrays_of, check_arrays, check_mixed, random_ids, reference
+from support.scored import EXTRAS, arrays_of, check_arrays, check_mixed, random_ids, reference
 
 pytestmark = pytest.mark.each_release
 
@@ -12,11 +12,11 @@ def test_lists_and_arrays_in_one_batch(server, tiny):
 
 
 def test_an_item_of_many_chunks_after_a_cached_context(server, tiny):
-    context, extras = random_ids(40, 0), {"return_entropy": True, "return_ranks": True}
+    context = random_ids(40, 0)
     for seed in 1, 2:
         ids = random_ids(50, seed)
-        result = server.score(context, ids, top_k=4, candidate_ids=[3, 9], **extras)
-        check_arrays(result, reference(tiny, context, ids), ids, 4, [3, 9])
+        result = server.score(context, ids, top_k=4, candidate_ids=[3, 9], **EXTRAS)
+        check_arrays(result, reference(tiny, context, ids), ids, 4, [3, 9], asked=EXTRAS)
 
 
 def test_arrays_in_a_session(server, tiny):

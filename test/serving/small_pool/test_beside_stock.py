@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from support.harness import GPT2, STOCK, generation, serve
+from support.harness import generation
 from support.scored import logprob_fields
 
 from sglang_ext import score
 
-PROMPT = [464, 3139, 286, 4881, 318]
+PROMPT = [464, 313, 286, 488, 318]
 ALL = {"logprob_start_len": 1, "top_logprobs_num": 3, "token_ids_logprob": [1, 2]}
 CALLS = {
     "lists": generation(PROMPT, 3, **ALL, return_text_in_logprobs=True),
@@ -36,7 +36,7 @@ CALLS = {
     "filters": generation(PROMPT, 5, {"temperature": 0.7, "top_k": 4, "top_p": 1e-6}, **ALL),
 }
 COMPLETION = {
-    "model": "gpt2",
+    "model": "tiny",
     "prompt": "One, two,",
     "max_tokens": 3,
     "temperature": 0,
@@ -44,7 +44,7 @@ COMPLETION = {
     "echo": True,
 }
 LABELS = {
-    "model": "gpt2",
+    "model": "tiny",
     "query": "Is it so?",
     "items": [" Yes", " No"],
     "label_token_ids": [13, 11],
@@ -63,12 +63,8 @@ def answers(server):
 
 
 @pytest.fixture(scope="module")
-def both(request):
-    with serve(GPT2, env=STOCK) as server:
-        stock = answers(server)
-        with pytest.raises(RuntimeError, match="without the sglang-ext plugin"):
-            score(server.url, [{"continuation": "a"}])
-    return stock, answers(request.getfixturevalue("server"))
+def both(stock, server):
+    return answers(stock), answers(server)
 
 
 @pytest.mark.parametrize("name", [*CALLS, "completions", "labels"])
@@ -77,3 +73,8 @@ def test_the_same_reply(both, name):
     assert ours == json.loads(
         json.dumps(stock), parse_float=lambda x: pytest.approx(float(x), abs=1e-3, rel=1e-6)
     )
+
+
+def test_the_client_names_a_server_without_the_plugin(stock):
+    with pytest.raises(RuntimeError, match="without the sglang-ext plugin"):
+        score(stock.url, [{"continuation": "a"}])
