@@ -31,7 +31,7 @@ def test_a_mixed_batch_under_retraction(tiny):
         check_hidden_states(server, tiny, length=300)
         check_hidden_states(server, tiny, count=70, length=5)
         check_twins(server, "head", "step", "guidance", "budget")
-    check_arrays(result, reference(tiny, ids[:1], ids[1:], 2), ids[1:], 20, [1, 2])
+    check_arrays(result, reference(tiny, ids[:1], ids[1:], 2), ids[1:], 20, [1, 2], asked=extras)
     assert sum(meta["num_retractions"] for meta in metas) > 0
 
 

@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model):
     flags = "--chunked-prefill-size 16 --enable-mixed-chunk --incremental-streaming-output"
-    flags += " --enable-custom-logit-processor"
+    flags += " --enable-custom-logit-processor --served-model-name tiny"
     with serve(model, flags, RETRACT, api_key="key") as server:
         yield server
 

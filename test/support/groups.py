@@ -19,6 +19,7 @@ STARTS = {
     "serving/test_lora.py": (1, 0),
     "serving/plain": (5, 0),
     "serving/test_degraded.py": (2, 1),
+    "serving/test_ray.py": (1, 0),
     "serving/test_chat.py": (1, 0),
     "serving/tiny_gpt2": (1, 0),
     "serving/test_images.py": (2, 0),

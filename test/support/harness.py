@@ -115,6 +115,10 @@ class Server:
         headers["Connection"] = "close"
         self.url, self.http = url, httpx.Client(base_url=url, headers=headers, timeout=300)
 
+    @property
+    def model_name(self):
+        return self.http.get("/v1/models").json()["data"][0]["id"]
+
     def post(self, path, **body):
         response = self.http.post(path, json=body)
         assert response.status_code == 200, response.text
@@ -176,6 +180,12 @@ def generation(input_ids, new=0, sampling=None, custom=None, **fields):
     } | fields
 
 
+def eight_at_a_time(check, values):
+    """Call `check` with each value. A server is faster on requests that come together."""
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, values))
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -209,14 +219,15 @@ def server_flags():
 
 
 @contextlib.contextmanager
-def serve(model, flags="", env=None, api_key=None, cold=GPU):
+def serve(model, flags="", env=None, api_key=None, cold=GPU, module="sglang.launch_server"):
     count_start(cold)
     port = free_port()
     flags = f"{flags} --port {port}"
     flags += f" --api-key {api_key}" if api_key else ""
     arguments = ["--model-path", str(model), *server_flags(), *shlex.split(flags)]
-    module = "sglang.launch_server"
-    if "PROBE" in (env or {}):
-        module, env = "support.probed_server", env | {"PYTHONPATH": first_on_path(ROOT / "test")}
+    if "PROBE" in (env := env or {}):
+        module = "support.probed_server"
+    if module.startswith("support."):
+        env = env | {"PYTHONPATH": first_on_path(ROOT / "test")}
     with running(module, arguments, lambda log: "ready to roll" in log, env, cold) as log:
         yield Server(f"http://127.0.0.1:{port}", api_key, log)

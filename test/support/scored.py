@@ -58,7 +58,7 @@ def close(actual, expected, tolerance=TOLERANCE):
 
 
 def check_arrays(arrays, rows, ids, top_k=0, candidates=None, tolerance=TOLERANCE, asked=()):
-    """Every array, against reference `rows`. Those that the options in `asked` ask for must come."""
+    """Every array, against reference `rows`. `asked` holds the options of the request."""
     for name in "entropy", "ranks":
         assert f"return_{name}" not in asked or arrays.get(name) is not None, f"{name} is missing"
     assert list(arrays["token_ids"]) == list(ids)

@@ -21,7 +21,7 @@ from support.denoised import (
     mixed_blocks,
 )
 from support.fuzzing import VALUES, check_generate
-from support.harness import GPU, generation, run_program, serve
+from support.harness import GPU, eight_at_a_time, generation, run_program, serve
 from support.probes import DENOISING, check_twins
 from support.scored import arrays_of, random_ids
 
@@ -154,8 +154,8 @@ def test_what_is_not_honoured_is_refused_by_name(server, change, words):
 
 @pytest.mark.parametrize("key", sorted(DIFFUSION_KEYS))
 def test_no_value_of_a_key_kills_the_server(server, key):
-    for value in VALUES:
-        check_generate(server, {"remasking_strategy": "entropy_bounded", key: value})
+    keys = {"remasking_strategy": "entropy_bounded"}
+    eight_at_a_time(lambda value: check_generate(server, keys | {key: value}), VALUES)
 
 
 def test_the_plot_colours_tokens_by_step(server, tmp_path):

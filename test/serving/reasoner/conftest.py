@@ -18,7 +18,8 @@ def tokenizer(model):
 
 @pytest.fixture(scope="package")
 def server(model):
-    flags = "--reasoning-parser qwen3 --served-model-name tiny --admin-api-key admin"
+    """The model goes by its path, which is the name that an update of its weights restores."""
+    flags = "--reasoning-parser qwen3 --admin-api-key admin"
     with serve(model, f"{flags} --max-queued-requests 32 --chunked-prefill-size 256") as server:
         server.http.headers["Authorization"] = "Bearer admin"
         yield server

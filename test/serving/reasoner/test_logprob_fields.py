@@ -83,8 +83,8 @@ def test_chat_gives_a_tokens_own_bytes(server, stream):
 def test_a_response_gives_them_too(server):
     schema = {"type": "json_schema", "name": "word", "schema": {"const": "é a"}}
     reply = server.post(
-        "/v1/responses", model="tiny", input="a", text={"format": schema}, temperature=0,
-        top_logprobs=2,
+        "/v1/responses", model=server.model_name, input="a", text={"format": schema},
+        temperature=0, top_logprobs=2,
         include=["message.output_text.logprobs"], chat_template_kwargs={"enable_thinking": False},
     )  # fmt: skip
     *entries, _ = reply["output"][-1]["content"][0]["logprobs"]

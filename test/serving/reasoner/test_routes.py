@@ -35,8 +35,8 @@ def chat(server, messages, most, stream, **keys):
 
 def responses(server, messages, most, stream, **keys):
     create = OpenAI(base_url=f"{server.url}/v1", api_key="none").responses.create
-    call = {"model": "tiny", "input": messages, "max_output_tokens": most, "temperature": 0}
-    reply = create(**call, stream=stream, extra_body=keys)
+    call = {"input": messages, "max_output_tokens": most, "temperature": 0}
+    reply = create(model=server.model_name, **call, stream=stream, extra_body=keys)
     reply = list(reply)[-1].response if stream else reply
     thought = "".join(item.content[0].text for item in reply.output if item.type == "reasoning")
     return Reply(thought, reply.output_text, getattr(reply, "thinking_forced", None))
@@ -99,7 +99,8 @@ def test_guidance(server, thought, ask, stream):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
 def test_a_bad_key_gets_400(server, route, stream):
-    body = {"model": "tiny", "messages": QUESTION, "input": "a", "max_tokens": 4, "stream": stream}
+    body = {"messages": QUESTION, "input": "a", "max_tokens": 4, "stream": stream}
+    body["model"] = server.model_name
     assert "guidance_scale" in server.refusal(f"/v1/{route}", **body, guidance_scale="banana")
     # What only the tokenizer can tell comes as an event, where SGLang has begun the stream.
     keys = {"thinking_token_budget": 1, "thinking_end": [5000]}

@@ -1,4 +1,4 @@
-"""An update of the weights in mid-call. SGLang renames the model then, so this file runs last."""
+"""An update of the weights in mid-call."""
 
 import copy
 import time

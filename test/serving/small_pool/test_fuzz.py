@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fuzzing import FIELDS, KEYS, SCORING, VALUES, check_answered, check_generate, values
 from support.guided import check_guided, guided
+from support.harness import eight_at_a_time
 
 from sglang_ext.api import wire
 
@@ -24,29 +25,34 @@ def still_right(server, tiny):
 
 @pytest.mark.parametrize("key", KEYS)
 def test_each_key(server, key):
-    for value in VALUES:
-        check_generate(server, ON | {key: value})
+    eight_at_a_time(lambda value: check_generate(server, ON | {key: value}), VALUES)
 
 
 @pytest.mark.parametrize("field", FIELDS)
 def test_each_logprob_field(server, field):
-    for value in VALUES:
+    def check(value):
         for batch in False, True:
             check_generate(server, None, {"top_logprobs_num": 1, field: value}, batch)
+
+    eight_at_a_time(check, VALUES)
 
 
 @pytest.mark.parametrize("field", [*SCORING, *ITEM, "candidate_ids", "negative_context"])
 def test_each_scoring_field(server, field):
-    for value in VALUES:
+    def check(value):
         change = {field: value} if field in SCORING else {"items": [ITEM | {field: value}]}
         check_answered(server, "/v1/logprobs", {"items": [ITEM], "guidance_scale": 2} | change)
 
+    eight_at_a_time(check, VALUES)
+
 
 def test_what_a_router_carries(server):
-    for value in VALUES:
+    def check(value):
         for keys in value, {"guidance_scale": value}:
             check_generate(server, ON, {"session_params": {"custom_params": keys}})
         check_generate(server, None, {"extra_key": wire.CALL_PREFIX + json.dumps(value)})
+
+    eight_at_a_time(check, VALUES)
     check_generate(server, None, {"extra_key": wire.CALL_PREFIX + "\ud800"})
     broken = {"text": "a", "extra_key": wire.CALL_PREFIX + '{"items":[{"continuation":"\ud800"}]}'}
     headers = {"Content-Type": "application/json"}
