@@ -97,7 +97,7 @@ class SGLangExtLM(TemplateLM):
         self._prefix_text = self.tokenizer.decode([self._prefix])
         self.guidance_scale, self.negative_prompt = guidance_scale, negative_prompt
         self.lora_path, self.think_end_token = lora_path, self._think_end(think_end_token)
-        self.client_name = info["served_model_name"]
+        self.served_name = info["served_model_name"]
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self.chat_template_args = (chat_template_args or {}) | thinking
         # lm-eval passes 1 when the user names no size, so 1 leaves batching to SGLang too.
