@@ -4,15 +4,8 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationError
 
 PRIVATE_PREFIX = "_ext_"
 DIFFUSION_KEYS = frozenset(
@@ -82,8 +75,8 @@ def _repeats(value: int) -> int:
 Marker = Annotated[str | list[int] | None, PlainValidator(_marker)]
 
 
-class StrictModel(BaseModel):
-    model_config = ConfigDict(
+class StrictModel(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
         frozen=True, strict=True, extra="forbid", arbitrary_types_allowed=True
     )
 

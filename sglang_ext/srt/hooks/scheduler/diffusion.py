@@ -3,14 +3,8 @@
 from functools import partial
 from typing import Any
 
-from sglang_ext.srt.compat.api import (
-    PrefillAdder,
-    Req,
-    ScheduleBatch,
-    Scheduler,
-    admit_for_diffusion,
-    get_exec,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import PrefillAdder, Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.scheduler.remasking import admission
 from sglang_ext.srt.managers.scheduler.remasking.attention import BlockAttention
@@ -18,7 +12,7 @@ from sglang_ext.srt.managers.scheduler.runtime import Runtime
 
 
 def attention_backend(original: Original, *, model_runner: Any, **kwargs: Any) -> Any:
-    if get_exec().dllm.dllm_algorithm == "Remasking":
+    if api.get_exec().dllm.dllm_algorithm == "Remasking":
         return BlockAttention(model_runner)
     return original(model_runner=model_runner, **kwargs)
 
@@ -28,7 +22,7 @@ def next_batch(
 ) -> ScheduleBatch | None:
     if not (denoiser := Runtime.current.remasking):
         return original(scheduler, running, *args)
-    return denoiser.next_batch(partial(admit_for_diffusion, original, scheduler, running))
+    return denoiser.next_batch(partial(api.admit_for_diffusion, original, scheduler, running))
 
 
 def fetch(original: Original, scheduler: Scheduler) -> None:

@@ -5,14 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sglang_ext.srt.compat.api import (
-    LogprobResult,
-    ScheduleBatch,
-    Scheduler,
-    forget_candidate_rows,
-    get_serving,
-    wrap_delayed_sample,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import LogprobResult, ScheduleBatch, Scheduler
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.scheduler.logprobs import lm_head, prompt_logprobs
 from sglang_ext.srt.managers.scheduler.req_state import logprobs_of, wanted_from
@@ -24,9 +18,9 @@ def prepare_prefill(original: Original, batch: ScheduleBatch) -> None:
     """Have SGLang bring the rows that we score to its head, for this one pass."""
     for req in filter(logprobs_of, batch.reqs):
         req.logprob_start_len = start = wanted_from(req)
-        forget_candidate_rows(req)
+        api.forget_candidate_rows(req)
         if start >= 0:
-            req.ext_state.logprobs.weight_versions.add(get_serving().weight_version)
+            req.ext_state.logprobs.weight_versions.add(api.get_serving().weight_version)
         batch.return_logprob |= 0 <= start < req.extend_end
     original(batch)
 
@@ -43,7 +37,7 @@ def run_batch(
     result.ext_step, batch.return_logprob = step, theirs
     if step.pipelined:
         batch.ext_step = step
-    wrap_delayed_sample(result, lambda sample: partial(step.run, sample))
+    api.wrap_delayed_sample(result, lambda sample: partial(step.run, sample))
     return result
 
 

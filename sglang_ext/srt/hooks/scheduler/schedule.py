@@ -2,16 +2,8 @@
 
 from typing import Any
 
-from sglang_ext.srt.compat.api import (
-    AddReqResult,
-    PrefillAdder,
-    Req,
-    ScheduleBatch,
-    Scheduler,
-    ordered_queue,
-    requeue_diffusion,
-    retracting_batch,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import AddReqResult, PrefillAdder, Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.scheduler.req_state import is_shadow, pack_of, wanted_from
 from sglang_ext.srt.managers.scheduler.runtime import Runtime
@@ -27,7 +19,7 @@ def enqueue(original: Original, scheduler: Scheduler, req: Req, *args: Any, **kw
 
 def order_queue(original: Original, policy: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
     returned = original(policy, queue, *args, **kwargs)
-    Runtime.current.pairs.lead_the_queue(ordered_queue(queue, returned))
+    Runtime.current.pairs.lead_the_queue(api.ordered_queue(queue, returned))
     Runtime.current.prefixes.forget_done()
     return returned
 
@@ -82,7 +74,7 @@ def retraction_order(original: Original, reqs: list[Req]) -> list[int]:
 
 
 def retract(original: Original, *args: Any, **kwargs: Any) -> tuple[list[Req], float, list[Req]]:
-    runtime, batch = Runtime.current, retracting_batch(args, kwargs)
+    runtime, batch = Runtime.current, api.retracting_batch(args, kwargs)
     if runtime.pairs.has_stalled(batch):
         return [], runtime.scheduler.new_token_ratio_tracker.current, []
     retracted, ratio, aborted = original(*args, **kwargs)
@@ -94,5 +86,5 @@ def pause(original: Original, scheduler: Scheduler, request: Any) -> Any:
     if request.mode == "retract":
         Runtime.current.pairs.restart_queued()
         if Runtime.current.remasking:
-            requeue_diffusion(scheduler)
+            api.requeue_diffusion(scheduler)
     return result

@@ -10,9 +10,9 @@ from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import RESULT_KEY
 from sglang_ext.srt.managers.tokenizer import json_pieces
 from sglang_ext.srt.managers.tokenizer.reply import (
+    arrays,
     forced_closes,
-    logprob_arrays,
-    logprob_lists,
+    lists,
     openai_logprobs,
 )
 from sglang_ext.srt.managers.tokenizer.req_state import NO_KEYS, ParsedKeys, received
@@ -100,13 +100,13 @@ def add_logprobs(
     if state.obj.ext_prompt or (route.in_pieces and not finished):
         return
     if route.vllm and finished and received(state).prompt:
-        route.vllm.arrays[meta_info["id"]] = logprob_arrays.prompt_of(state, route.vllm.top_k)
+        route.vllm.arrays[meta_info["id"]] = arrays.prompt_of(state, route.vllm.top_k)
     if state.obj.ext_keys.rows:
         token_ids_logprob = []  # SGLang asks only whether there are any
     if not as_arrays or route.openai:
         tokenizer = manager.tokenizer if return_text_in_logprobs and not route.openai else None
-        lazy = route.in_pieces and not logprob_lists.are_recorded(manager)
-        tables = logprob_lists.fill(state, tokenizer, lazy)
+        lazy = route.in_pieces and not lists.are_recorded(manager)
+        tables = lists.fill(state, tokenizer, lazy)
         original(
             manager, meta_info, state, top_logprobs_num, token_ids_logprob,
             return_text_in_logprobs, finished,
@@ -116,9 +116,9 @@ def add_logprobs(
             openai_logprobs.respell(state, spelling_of(manager.tokenizer))
     if as_arrays and (finished or state.obj.stream):
         start = _stream_start(manager, state)
-        meta_info["logprob_arrays"] = logprob_arrays.reply(state, start)
+        meta_info["logprob_arrays"] = arrays.reply(state, start)
     if route.echoes:
-        logprob_lists.trim_echo(meta_info, state)
+        lists.trim_echo(meta_info, state)
 
 
 def coalesce(
@@ -127,7 +127,7 @@ def coalesce(
     out = original(manager, out_list, *args, **kwargs)
     if "logprob_arrays" in out.get("meta_info", ()):
         chunks = [chunk["meta_info"]["logprob_arrays"] for chunk in out_list]
-        out["meta_info"]["logprob_arrays"] = logprob_arrays.join_outputs(chunks)
+        out["meta_info"]["logprob_arrays"] = arrays.join_outputs(chunks)
     steps = [chunk.get("meta_info", {}).get("first_unmask_steps") for chunk in out_list]
     if any(steps):
         out["meta_info"]["first_unmask_steps"] = [step for part in steps for step in part or ()]

@@ -8,16 +8,10 @@ from fastapi import Depends, Request
 from sglang_ext.api import params, wire
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager, http_server
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.managers.tokenizer import json_pieces
+from sglang_ext.srt.managers.tokenizer import json_pieces, req_state
 from sglang_ext.srt.managers.tokenizer.chats import ChatOptions
 from sglang_ext.srt.managers.tokenizer.reply import forced_closes, openai_logprobs, vllm_format
-from sglang_ext.srt.managers.tokenizer.req_state import (
-    NO_ROUTE,
-    Listed,
-    RouteInfo,
-    VllmPrompts,
-    route_of,
-)
+from sglang_ext.srt.managers.tokenizer.req_state import Listed, RouteInfo, route_of
 from sglang_ext.srt.managers.tokenizer.request import candidate_rows, keys, openai
 from sglang_ext.srt.managers.tokenizer.scoring import openapi, route
 from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
@@ -64,7 +58,7 @@ async def handle_openai(
 ) -> Any:
     info, tokenizer = route_of(raw_request), serving.tokenizer_manager.tokenizer
     if keys.body_of(raw_request).get(vllm_format.KEY) is not None:
-        info.vllm = VllmPrompts()
+        info.vllm = req_state.VllmPrompts()
     reply = forced_closes.reported(await original(serving, request, raw_request), info.closes)
     return vllm_format.reported(reply, info.vllm, tokenizer) if info.vllm else reply
 
@@ -115,7 +109,7 @@ def generate(
     """Some routes build `obj` where no hook sees it: Responses, and Ollama's, for instance."""
     if not isinstance(obj, GenerateReqInput) or obj.ext_prompt:
         return original(manager, obj, request)
-    if obj.ext_route is NO_ROUTE and request is not None:
+    if obj.ext_route is req_state.NO_ROUTE and request is not None:
         if (found := route_of(request).keys) is None:
             found = keys.gather(None, request, manager.ext_encoder, None)
         else:

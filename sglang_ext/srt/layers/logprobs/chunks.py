@@ -6,18 +6,9 @@ import torch
 from torch import Tensor
 
 from sglang_ext.srt.layers.device import has_kernels
-from sglang_ext.srt.layers.logprobs import reference
+from sglang_ext.srt.layers.logprobs import reference, types
 from sglang_ext.srt.layers.logprobs.shards import ShardedLogits
-from sglang_ext.srt.layers.logprobs.types import (
-    MAX_KERNEL_K,
-    Call,
-    Head,
-    LogitRows,
-    Logprobs,
-    Side,
-    Summary,
-    Wanted,
-)
+from sglang_ext.srt.layers.logprobs.types import Call, Head, LogitRows, Logprobs, Side, Summary
 
 # Float32 rows run as two bf16 terms, each of which must fill whole blocks of the matmuls.
 _SPLIT_WIDTH = 128
@@ -55,7 +46,7 @@ def score_rows(
     logits: LogitRows, targets: Tensor, candidate_ids: Tensor | None, out: Logprobs
 ) -> Summary:
     """Fill `out`, whose shapes say what is wanted."""
-    wanted = Wanted(out.top_ids.shape[1], out.entropy is not None, out.ranks is not None)
+    wanted = types.Wanted(out.top_ids.shape[1], out.entropy is not None, out.ranks is not None)
     target_logits = logits.at(targets[:, None])
     summary = logits.summarize(target_logits, wanted)
     peak, factor, log_sum = summary.peak[:, None], logits.factor[:, None], summary.log_sum[:, None]
@@ -99,7 +90,7 @@ def score_logits(
 
 def scans(logits: Tensor, top_k: int = 0) -> bool:
     """Whether the Triton kernels serve this device and this k."""
-    return has_kernels(logits.device) and top_k <= MAX_KERNEL_K
+    return has_kernels(logits.device) and top_k <= types.MAX_KERNEL_K
 
 
 def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:

@@ -6,19 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.logprobs import checks, reference
+from sglang_ext.srt.layers.logprobs import checks, reference, types
 from sglang_ext.srt.layers.logprobs.backward.passes import recorded_logprobs
 from sglang_ext.srt.layers.logprobs.chunks import runs_kernels, score_head
-from sglang_ext.srt.layers.logprobs.types import (
-    MAX_KERNEL_K,
-    SHORT_K,
-    Call,
-    Head,
-    Logprobs,
-    Side,
-    VocabShard,
-    Wanted,
-)
+from sglang_ext.srt.layers.logprobs.types import Call, Head, Logprobs, Side, VocabShard, Wanted
 
 # For a handful of rows, launches cost more than memory traffic: a matmul and one scan win. For a
 # short top k they win at twice as many, since the fused head reads the weight again for it.
@@ -89,7 +80,7 @@ def warm_up(weight: Tensor, **options: Any) -> None:
     `options` are the head's own, such as `softcap` and `vocab_size`.
     """
     size = options.get("vocab_size") or len(weight)
-    shapes = (0, 0), (1, 0), (SHORT_K + 1, 0), (1, 4096), (MAX_KERNEL_K, 4096)
+    shapes = (0, 0), (1, 0), (types.SHORT_K + 1, 0), (1, 4096), (types.MAX_KERNEL_K, 4096)
     inputs = [weight[:1].repeat(rows, 1) for rows in (1, 2 * _FEW_ROWS + 1)]
     if runs_kernels(wide := weight[:1].float(), weight):
         inputs.append(wide)

@@ -5,13 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.layers.thinking.rules import (
-    CLOSE_AT,
-    CLOSED,
-    MARKERS_AT,
-    MAX_MARKER_TOKENS,
-    RULES_AT,
-)
+from sglang_ext.srt.layers.thinking import rules
+from sglang_ext.srt.layers.thinking.rules import CLOSE_AT, CLOSED, RULES_AT
 
 
 def force_closes(
@@ -59,13 +54,13 @@ def _read_token(words: Tensor, state: Tensor, token: Tensor) -> Tensor:
     """Return each `state` [J, n, 4] after one `token` [J, n]. See `Rules.replay`."""
     marks, begun, spent, at = state.unbind(2)
     budget, heads, opens, ends, close_length = words[..., RULES_AT : RULES_AT + 5].unbind(2)
-    lane = torch.arange(MAX_MARKER_TOKENS, device=token.device)
+    lane = torch.arange(rules.MAX_MARKER_TOKENS, device=token.device)
 
     def places(first: int) -> Tensor:
         return ((words[..., first + lane] == token[..., None]).long() << lane).sum(2)
 
     is_open, forcing = spent != CLOSED, spent >= budget
-    marks = (marks << 1 | heads) & places(MARKERS_AT) * ~forcing
+    marks = (marks << 1 | heads) & places(rules.MARKERS_AT) * ~forcing
     begun = (begun << 1 | 1) & places(CLOSE_AT) * (is_open & ~forcing)
     at = torch.where(forcing, at + 1, (begun[..., None] >> lane > 0).sum(2))
     closes = is_open & ((marks & ends != 0) | (at == close_length))

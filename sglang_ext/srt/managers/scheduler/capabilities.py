@@ -4,20 +4,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from sglang_ext.srt.compat.api import (
-    SERVED_DRAFTERS,
-    InputLogprobProcessor,
-    LogitsProcessor,
-    Sampler,
-    Scheduler,
-    get_disagg,
-    get_exec,
-    get_parallel,
-    get_schedule,
-    get_spec,
-    is_dp_attention_enabled,
-    own_conflicts,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import LogitsProcessor, Scheduler
 
 
 @dataclass(frozen=True)
@@ -35,34 +23,34 @@ class Capabilities:
 
     @classmethod
     def of(cls, scheduler: Scheduler) -> "Capabilities":
-        runner, algorithm = scheduler.tp_worker.model_runner, get_spec().speculative_algorithm
-        modes = get_exec().deterministic
+        runner, algorithm = scheduler.tp_worker.model_runner, api.get_spec().speculative_algorithm
+        modes = api.get_exec().deterministic
         deterministic = bool(modes.enable_deterministic_inference or modes.rl_on_policy_target)
-        pipelined = get_parallel().pp_size > 1
+        pipelined = api.get_parallel().pp_size > 1
         conflicts = {
             "--pp-size under speculation": pipelined and algorithm is not None,
-            "--disaggregation-mode": get_disagg().disaggregation_mode != "null",
+            "--disaggregation-mode": api.get_disagg().disaggregation_mode != "null",
             "--dllm-algorithm": scheduler.tp_worker.is_dllm(),
             "--speculative-algorithm UNO": algorithm == "UNO",
             "MLX": not hasattr(runner, "sampler"),
-            **own_conflicts(scheduler),
+            **api.own_conflicts(scheduler),
         }
         samplers = {
-            f"--speculative-algorithm {algorithm}": algorithm not in (None, *SERVED_DRAFTERS),
-            "--enable-watermark": get_exec().features.enable_watermark,
-            "a custom sampler": type(getattr(runner, "sampler", None)) is not Sampler,
+            f"--speculative-algorithm {algorithm}": algorithm not in (None, *api.SERVED_DRAFTERS),
+            "--enable-watermark": api.get_exec().features.enable_watermark,
+            "a custom sampler": type(getattr(runner, "sampler", None)) is not api.Sampler,
         }
         exact = {"speculation in a deterministic mode": deterministic and algorithm is not None}
         config = scheduler.model_config
         pairs = conflicts | {
             "--pp-size": pipelined,
-            "DP attention": is_dp_attention_enabled(),
+            "DP attention": api.is_dp_attention_enabled(),
             "--enable-hisparse": scheduler.enable_hisparse,
             "an encoder-decoder model": config.is_encoder_decoder,
         }
         decoding_pairs = pairs | {
             "--speculative-algorithm": algorithm is not None,
-            "--enable-mixed-chunk": get_schedule().enable_mixed_chunk,
+            "--enable-mixed-chunk": api.get_schedule().enable_mixed_chunk,
             "--max-running-requests 1, since a pair takes 2": scheduler.max_running_requests < 2,
             "n-gram embeddings": config.use_ngram_embedding,
         }
@@ -91,6 +79,6 @@ def _head_conflict(model: nn.Module) -> str | None:
     for module in model.modules():
         if isinstance(module, LogitsProcessor):
             kind = type(getattr(module, "input_logprob_processor", None))
-            if getattr(kind, "forward", None) is not InputLogprobProcessor.forward:
+            if getattr(kind, "forward", None) is not api.InputLogprobProcessor.forward:
                 return "this model's own input_logprob_processor"
     return None

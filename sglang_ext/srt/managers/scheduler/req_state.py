@@ -10,13 +10,8 @@ from torch import Tensor
 from sglang_ext.srt.compat.api import Req, ScheduleBatch
 from sglang_ext.srt.layers.remasking import Settings
 from sglang_ext.srt.layers.thinking import LoopWatch
-from sglang_ext.srt.managers.io_struct import (
-    ExtRequest,
-    ExtResult,
-    LogprobRequest,
-    PackLayout,
-    PromptResult,
-)
+from sglang_ext.srt.managers import io_struct
+from sglang_ext.srt.managers.io_struct import ExtRequest, ExtResult, LogprobRequest
 
 Store = Callable[[dict[str, Tensor]], None]
 
@@ -120,7 +115,7 @@ class ExtState:
                 arrays = scores.arrays | {"token_ids": scores.token_ids}
                 version, *others = logprobs.weight_versions
                 version = None if others else version
-                prompt = PromptResult(scores.first_id, arrays, version, scores.packed)
+                prompt = io_struct.PromptResult(scores.first_id, arrays, version, scores.packed)
                 logprobs.prompt = None
             if logprobs.output is not None:
                 records = logprobs.output.take(sent_tokens)
@@ -148,7 +143,7 @@ def wanted_from(req: Req) -> int:
     return -1 if logprobs is None or (req.to_finish and not is_shadow(req)) else logprobs.start
 
 
-def pack_of(req: Req) -> PackLayout | None:
+def pack_of(req: Req) -> io_struct.PackLayout | None:
     """Return the request's layout, if it is a pack that has yet to be scored."""
     item = req.ext_state.logprobs.asked.item if wanted_from(req) >= 0 else None
     return None if item is None else item.pack

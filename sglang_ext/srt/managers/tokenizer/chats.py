@@ -10,15 +10,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from sglang_ext.api.scoring import Messages
-from sglang_ext.srt.compat.api import (
-    ChatCompletionRequest,
-    GenerateReqInput,
-    TemplateManager,
-    TokenizerManager,
-    normalize_assistant_tool_call_arguments,
-    normalize_tool_content,
-    process_content_for_template_format,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
 from sglang_ext.tokenization.joins import Ids
 from sglang_ext.tokenization.turns import Render, TurnFinder
 
@@ -41,7 +34,7 @@ class Conversation(NamedTuple):
 
 class Chats:
     def __init__(
-        self, manager: TokenizerManager, templates: TemplateManager, tokenizer: Any
+        self, manager: TokenizerManager, templates: api.TemplateManager, tokenizer: Any
     ) -> None:
         self.manager, self.templates, self.tokenizer = manager, templates, tokenizer
 
@@ -155,19 +148,19 @@ class Chats:
             own: list[Any] = []
             try:
                 expected = _count_images(message)
-                normalize_assistant_tool_call_arguments(message)
-                message = process_content_for_template_format(message, form, own, [], [], [])
+                api.normalize_assistant_tool_call_arguments(message)
+                message = api.process_content_for_template_format(message, form, own, [], [], [])
             except ValueError as error:
                 raise ValueError(f"message {index}: {error}") from error
             if len(own) != expected:
                 raise ValueError(f"message {index}: this model's chat template takes no images")
-            content = normalize_tool_content(message["role"], message.get("content", ""))
+            content = api.normalize_tool_content(message["role"], message.get("content", ""))
             plain.append(message | {"content": content})
             images += [(index, image) for image in own]
         return plain, images
 
-    def _checked(self, messages: Messages, options: ChatOptions) -> ChatCompletionRequest:
-        chat = ChatCompletionRequest(
+    def _checked(self, messages: Messages, options: ChatOptions) -> api.ChatCompletionRequest:
+        chat = api.ChatCompletionRequest(
             messages=messages,
             tools=options.tools,
             chat_template_kwargs=copy.copy(options.chat_template_kwargs),

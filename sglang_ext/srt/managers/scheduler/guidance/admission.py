@@ -3,16 +3,8 @@
 from array import array
 from collections.abc import Callable
 
-from sglang_ext.srt.compat.api import (
-    CLIP_MAX_NEW_TOKENS,
-    FINISH_ABORT,
-    AddReqResult,
-    PrefillAdder,
-    Req,
-    SamplingParams,
-    Scheduler,
-    preempt_for,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import AddReqResult, PrefillAdder, Req, Scheduler
 from sglang_ext.srt.managers.io_struct import ExtRequest, LogprobRequest
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
 from sglang_ext.srt.managers.scheduler.guidance import pairs
@@ -79,18 +71,18 @@ class PairAdder:
             return True
         negative, output = negative_ids(leader), leader.output_ids
         prompts = len(leader.origin_input_ids) + len(negative) + 2 * len(output)
-        new_tokens = min(_tokens_left(leader), CLIP_MAX_NEW_TOKENS)
+        new_tokens = min(_tokens_left(leader), api.CLIP_MAX_NEW_TOKENS)
         # The leader's cached prefix is locked by now, so the room that is left excludes it.
         need = pairs.joint_need(prompts - leader.prefix_len, new_tokens, self.adder.page_size)
         if self._free_slots() < 2 and self.scheduler.enable_priority_preemption:
-            preempt_for(leader, self.adder, self.scheduler)
+            api.preempt_for(leader, self.adder, self.scheduler)
         if self._free_slots() < 2 or need >= self.adder.rem_total_tokens:
             self.verdict = AddReqResult.NO_TOKEN
         return self.verdict == AddReqResult.CONTINUE
 
     def new_shadow(self, leader: Req) -> Req:
         """Return the negative prompt's request. It has no stops, and ends with its leader."""
-        sampling = SamplingParams(
+        sampling = api.SamplingParams(
             max_new_tokens=_tokens_left(leader),
             # Its own draw is replaced, and must not add a top-k filter to a batch that has none.
             temperature=0 if leader.sampling_params.top_k == 1 else 1,
@@ -121,7 +113,7 @@ class PairAdder:
         return shadow.extend_end >= len(shadow.origin_input_ids)
 
     def is_lost(self, shadow: Req) -> bool:
-        return shadow.is_retracted or isinstance(shadow.finished_reason, FINISH_ABORT)
+        return shadow.is_retracted or isinstance(shadow.finished_reason, api.FINISH_ABORT)
 
     def _is_idle(self) -> bool:
         adder = self.adder

@@ -3,15 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
-from sglang_ext.srt.compat.api import (
-    AddReqResult,
-    PrefillAdder,
-    Req,
-    ScheduleBatch,
-    Scheduler,
-    discard,
-    retract,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import AddReqResult, PrefillAdder, Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.managers.scheduler.guidance.admission import PairAdder, is_scored, negative_ids
 from sglang_ext.srt.managers.scheduler.guidance.pairs import Pairs
 
@@ -57,7 +50,7 @@ class PairScheduler(Pairs[Req]):
                 self._count_lone_try(leader)
             self.end(leader)
             if leader.kv.holds_kv and not leader.finished():
-                retract(leader, self.scheduler)
+                api.retract(leader, self.scheduler)
                 retracted.append(leader)
         batch.filter_batch(reqs_to_exclude=retracted)
         batch.batch_is_full = False
@@ -104,4 +97,4 @@ class PairScheduler(Pairs[Req]):
         if self.scheduler.chunked_req is shadow:
             self.scheduler._pending_chunked_abort_req = shadow
         elif not shadow.finished():
-            discard(shadow, self.scheduler)
+            api.discard(shadow, self.scheduler)

@@ -5,15 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sglang_ext.srt.compat.api import (
-    HEAD_METHODS,
-    LogitsProcessor,
-    get_parallel,
-    has_own_layout,
-    live_vocab_size,
-    should_apply_lm_head_quant_method,
-    use_intel_amx_backend,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import LogitsProcessor
 from sglang_ext.srt.layers import VocabShard
 from sglang_ext.srt.layers.logprobs import chunks, fused
 from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
@@ -24,16 +17,16 @@ def is_fusable(processor: LogitsProcessor, head: nn.Module) -> bool:
     weight = getattr(head, "weight", None)
     overridden = any(
         getattr(getattr(processor, name), "__func__", None) is not getattr(LogitsProcessor, name)
-        for name in HEAD_METHODS
+        for name in api.HEAD_METHODS
     )
     return not (
         overridden
         or weight is None
         or weight.dtype not in (torch.bfloat16, torch.float16, torch.float32)
         or hasattr(head, "apply_lora")
-        or should_apply_lm_head_quant_method(head, getattr(head, "quant_method", None))
-        or use_intel_amx_backend(head)
-        or has_own_layout(processor, head)
+        or api.should_apply_lm_head_quant_method(head, getattr(head, "quant_method", None))
+        or api.use_intel_amx_backend(head)
+        or api.has_own_layout(processor, head)
         or processor.use_attn_tp_group
         or processor.do_tensor_parallel_all_gather_dp_attn
         or (processor.logit_scale is not None and processor.logit_scale <= 0)
@@ -44,13 +37,13 @@ def fused_options(processor: LogitsProcessor, weight: Tensor) -> dict[str, Any]:
     """Options of `fused_logprobs`. There is no bias, since SGLang samples without a head's bias."""
     shard, stored_size = None, len(weight)
     if processor.do_tensor_parallel_all_gather:
-        group = get_parallel().tp_group
+        group = api.get_parallel().tp_group
         shard = VocabShard(group.rank_in_group, lambda part: group.all_gather(part[None], dim=0))
         stored_size *= group.world_size
     return {
         "logit_scale": processor.logit_scale or 1.0,
         "softcap": processor.final_logit_softcapping or None,
-        "vocab_size": min(live_vocab_size(processor), stored_size),
+        "vocab_size": min(api.live_vocab_size(processor), stored_size),
         "shard": shard,
     }
 

@@ -19,15 +19,9 @@ from sglang_ext.srt.layers.guidance import mix
 from sglang_ext.srt.layers.logprobs import chunks
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE, MIN_TEMPERATURE, Wanted
 from sglang_ext.srt.managers.io_struct import LogprobRequest
+from sglang_ext.srt.managers.scheduler import req_state
 from sglang_ext.srt.managers.scheduler.logprobs import lm_head
-from sglang_ext.srt.managers.scheduler.req_state import (
-    PromptRows,
-    PromptScores,
-    Result,
-    Store,
-    is_shadow,
-    logprobs_of,
-)
+from sglang_ext.srt.managers.scheduler.req_state import PromptRows, PromptScores, Result, Store
 
 # For each pruned state, the unconditional stream's state [R, H], and the guidance scale [R].
 Others = tuple[Tensor, Tensor]
@@ -115,14 +109,14 @@ class PromptLogprobs:
     def __init__(self, batch: ScheduleBatch, ours: list[PromptRows]) -> None:
         # SGLang has rows of its own to score: of a front end without our hooks, for instance.
         self.shares_batch = any(
-            req.return_logprob and logprobs_of(req) is None and skipped < length
+            req.return_logprob and req_state.logprobs_of(req) is None and skipped < length
             for req, length, skipped in zip(
                 batch.reqs, batch.extend_lens, batch.extend_logprob_start_lens, strict=False
             )
         )
         self._shapes: dict[Shape, list[Span]] = defaultdict(list)
         for rows in ours:
-            if not is_shadow(rows.req):
+            if not req_state.is_shadow(rows.req):
                 self._add(rows, batch.model_config.vocab_size)
             if rows.req.extend_end >= len(rows.req.origin_input_ids):
                 # After a retraction, it may take its whole prompt from the prefix cache.

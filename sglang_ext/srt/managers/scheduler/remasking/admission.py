@@ -3,12 +3,8 @@
 import hashlib
 import itertools
 
-from sglang_ext.srt.compat.api import (
-    Req,
-    Scheduler,
-    TokenizedGenerateReqInput,
-    own_attention_fields,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import Req, Scheduler, TokenizedGenerateReqInput
 from sglang_ext.srt.layers.logprobs.types import MAX_TEMPERATURE
 from sglang_ext.srt.layers.remasking import Settings
 from sglang_ext.srt.managers.io_struct import LogprobRequest, RemaskingRequest
@@ -53,7 +49,7 @@ def unserved(req: Req, request: TokenizedGenerateReqInput) -> str | None:
         "top_logprobs_num": logprobs.top_k,
         "token_ids_logprob": logprobs.candidate_ids,
         "return_logprob, in this form,": req.return_logprob and asked.logprobs is None,
-        **own_attention_fields(request),
+        **api.own_attention_fields(request),
     }
     for name in (
         "frequency_penalty", "presence_penalty", "min_p", "min_new_tokens", "logit_bias",

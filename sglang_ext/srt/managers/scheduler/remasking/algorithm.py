@@ -2,14 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sglang_ext.srt.compat.api import (
-    DllmAlgorithm,
-    GraphBackend,
-    GraphPhase,
-    declare_resolution,
-    resolving_view,
-    with_phase,
-)
+from sglang_ext.srt.compat import api
 
 if TYPE_CHECKING:
     from sglang_ext.srt.managers.scheduler.remasking.loop import Denoiser
@@ -17,7 +10,7 @@ if TYPE_CHECKING:
 MAX_RUNNING_REQUESTS = 64
 
 
-class Remasking(DllmAlgorithm):
+class Remasking(api.DllmAlgorithm):
     # `BlockAttention` attends under any of these names. SGLang reads them for its other choices.
     required_attention_backend = "triton"
     supported_attention_backends = ("triton", "torch_native")
@@ -27,13 +20,15 @@ class Remasking(DllmAlgorithm):
     @classmethod
     def configure_server_args(cls, server_args: Any) -> None:
         """Turn off prefill graphs, which no pass would use: prompts are read in blocks too."""
-        args = resolving_view(server_args)
-        graphs = with_phase(
-            args.cuda_graph_config, GraphPhase.PREFILL, backend=GraphBackend.DISABLED
+        args = api.resolving_view(server_args)
+        graphs = api.with_phase(
+            args.cuda_graph_config, api.GraphPhase.PREFILL, backend=api.GraphBackend.DISABLED
         )
-        declare_resolution(server_args, "Remasking", cuda_graph_config=graphs)
+        api.declare_resolution(server_args, "Remasking", cuda_graph_config=graphs)
         if args.max_running_requests is None:
-            declare_resolution(server_args, "Remasking", max_running_requests=MAX_RUNNING_REQUESTS)
+            api.declare_resolution(
+                server_args, "Remasking", max_running_requests=MAX_RUNNING_REQUESTS
+            )
 
     def run(self, model_runner: Any, forward_batch: Any, algo_states: Any = None) -> Any:
         """Launch one pass. Its tokens come later, in `Denoiser.collect`."""

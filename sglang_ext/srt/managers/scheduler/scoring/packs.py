@@ -12,18 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_ext.srt.compat.api import (
-    AttentionType,
-    MHATokenToKVPool,
-    PrefillAdder,
-    RadixAttention,
-    Req,
-    ScheduleBatch,
-    Scheduler,
-    get_parallel,
-    get_schedule,
-    is_dp_attention_enabled,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import PrefillAdder, RadixAttention, Req, ScheduleBatch, Scheduler
 from sglang_ext.srt.layers import attention
 from sglang_ext.srt.layers.device import to_device
 from sglang_ext.srt.managers.io_struct import PackLimits
@@ -48,16 +38,16 @@ class Packing:
         self.conflict = capabilities.logprob_conflict or self._conflict(capabilities)
 
     def _conflict(self, capabilities: Capabilities) -> str | None:
-        runner, config, parallel = self.runner, self.scheduler.model_config, get_parallel()
+        runner, config, parallel = self.runner, self.scheduler.model_config, api.get_parallel()
         modules = list(runner.model.modules())
         self.layers = [module for module in modules if isinstance(module, RadixAttention)]
         pool, backend = runner.token_to_kv_pool, type(runner.attn_backend).__name__
-        is_plain_pool = type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd"
+        is_plain_pool = type(pool) is api.MHATokenToKVPool and pool.kv_cache_layout == "nhd"
         graphs = getattr(runner.prefill_cuda_graph_runner, "prefill_backend_name", None)
         return first_conflict({
             "a deterministic mode": capabilities.deterministic,
             "--pp-size": capabilities.pipelined,
-            "DP attention": is_dp_attention_enabled(),
+            "DP attention": api.is_dp_attention_enabled(),
             "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
             "full prefill graphs": graphs == "full",
             "n-gram embeddings": config.use_ngram_embedding,
@@ -74,7 +64,7 @@ class Packing:
         if self.conflict:
             return PackLimits()
         scheduler = self.scheduler
-        batch = scheduler.chunked_prefill_size or get_schedule().max_prefill_tokens
+        batch = scheduler.chunked_prefill_size or api.get_schedule().max_prefill_tokens
         # Half of the pool stays free for generation.
         tokens = min(batch, self.most_tokens, scheduler.max_total_num_tokens // 2)
         windows = [layer.sliding_window_size for layer in self.layers]
@@ -95,7 +85,7 @@ class Packing:
 def _is_plain(layer: RadixAttention) -> bool:
     return (
         type(layer) is RadixAttention
-        and layer.attn_type == AttentionType.DECODER
+        and layer.attn_type == api.AttentionType.DECODER
         and layer.qk_head_dim == layer.v_head_dim
         and layer.pos_encoding_mode == "NONE"
         and layer.xai_temperature_len <= 0

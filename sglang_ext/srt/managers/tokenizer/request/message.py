@@ -2,12 +2,8 @@
 
 from sglang_ext.api.params import DIFFUSION_KEYS, Params
 from sglang_ext.srt.compat.api import TokenizedGenerateReqInput, TokenizerManager
-from sglang_ext.srt.managers.io_struct import (
-    CandidateRows,
-    ExtRequest,
-    LogprobRequest,
-    RemaskingRequest,
-)
+from sglang_ext.srt.managers import io_struct
+from sglang_ext.srt.managers.io_struct import ExtRequest, LogprobRequest
 from sglang_ext.srt.managers.tokenizer.req_state import RouteInfo, Rows
 from sglang_ext.srt.managers.tokenizer.request import guidance, thinking, validation
 
@@ -43,7 +39,8 @@ def _logprobs(
         prompt_temperature=params.prompt_temperature,
         entropy=params.return_entropy,
         ranks=params.return_ranks,
-        rows=rows and CandidateRows(rows.field, len(rows.ids), rows.ids.tobytes(), rows.is_sglangs),
+        rows=rows
+        and io_struct.CandidateRows(rows.field, len(rows.ids), rows.ids.tobytes(), rows.is_sglangs),
         vllm_top_k=route.vllm.top_k if route.vllm else None,
     )
     if asked.as_arrays and rows and len(set(rows.lengths.tolist()) | {rows.ids.shape[1]}) > 1:
@@ -55,10 +52,10 @@ def _logprobs(
     return None if conflict else asked
 
 
-def _remasking(params: Params) -> RemaskingRequest | None:
+def _remasking(params: Params) -> io_struct.RemaskingRequest | None:
     if not (given := params.model_fields_set & DIFFUSION_KEYS):
         return None
-    return RemaskingRequest(
+    return io_struct.RemaskingRequest(
         first_key=min(given),
         strategy=params.remasking_strategy,
         steps=params.denoising_steps,

@@ -9,14 +9,8 @@ from typing import Any
 import numpy as np
 
 from sglang_ext.api.params import THINKING_KEYS, Params, check_ids
-from sglang_ext.srt.compat.api import (
-    ReasoningParser,
-    TokenizedGenerateReqInput,
-    TokenizerManager,
-    get_request_reasoning_end_token_ids,
-    get_request_reasoning_in_grammar,
-    get_serving,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import TokenizedGenerateReqInput, TokenizerManager
 from sglang_ext.srt.layers.thinking import Rules, State
 from sglang_ext.srt.layers.thinking.rules import CLOSED
 from sglang_ext.srt.managers.io_struct import BudgetRequest
@@ -80,7 +74,7 @@ def _start(
     thinking_is_off = route.chat is not None and markers.detector and not assumed_open
     if not (state.spent == CLOSED and (grammar == "json_schema" or thinking_is_off)):
         end, close = rules.ends[0], rules.close
-        deferred = assumed_open and not get_request_reasoning_in_grammar(sampling.custom_params)
+        deferred = assumed_open and not api.get_request_reasoning_in_grammar(sampling.custom_params)
         if not deferred or end != markers.parser_end():
             raise ValueError(
                 f"{key} with {grammar} needs SGLang to defer the grammar to thinking_end: "
@@ -100,11 +94,13 @@ class _Markers:
     ) -> None:
         self.tokenizer, self.vocab_size = manager.tokenizer, manager.model_config.vocab_size
         self.custom_params, self.key, self.encoder = custom_params, key, manager.ext_encoder
-        parser = get_serving().reasoning_parser
+        parser = api.get_serving().reasoning_parser
         self.detector = _detector(parser, manager) if parser and self.tokenizer else None
 
     def parser_end(self) -> list[int] | None:
-        chosen = get_request_reasoning_end_token_ids(self.custom_params, vocab_size=self.vocab_size)
+        chosen = api.get_request_reasoning_end_token_ids(
+            self.custom_params, vocab_size=self.vocab_size
+        )
         return self.detector and (chosen or self.detector.get_think_end_token_ids(self.tokenizer))
 
     def rules(self, params: Params, budget: int) -> Rules:
@@ -150,7 +146,7 @@ class _Markers:
 
 @cache
 def _detector(parser: str, manager: TokenizerManager) -> Any:
-    return ReasoningParser(parser, stream_reasoning=False, tokenizer=manager.tokenizer).detector
+    return api.ReasoningParser(parser, stream_reasoning=False, tokenizer=manager.tokenizer).detector
 
 
 def _find(ids: Sequence[int], part: Sequence[int]) -> int:

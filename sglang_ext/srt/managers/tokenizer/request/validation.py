@@ -7,17 +7,12 @@ import numpy as np
 
 from sglang_ext.api.limits import MAX_VALUES
 from sglang_ext.api.params import Params, check_ids
-from sglang_ext.srt.compat.api import (
-    CustomParamValue,
-    GenerateReqInput,
-    TokenizedGenerateReqInput,
-    envs,
-    own_logprob_fields,
-)
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import GenerateReqInput, TokenizedGenerateReqInput
 from sglang_ext.srt.managers.tokenizer.req_state import Rows
 from sglang_ext.srt.managers.tokenizer.request.candidate_rows import ROWS
 
-_decode_custom = msgspec.msgpack.Decoder(dict[str, CustomParamValue]).decode
+_decode_custom = msgspec.msgpack.Decoder(dict[str, api.CustomParamValue]).decode
 
 
 def check_batch_lengths(request: GenerateReqInput) -> None:
@@ -50,7 +45,7 @@ def check_request(
     obj: GenerateReqInput, request: TokenizedGenerateReqInput, params: Params, config: Any
 ) -> None:
     """`request` is `obj`, tokenized, and `config` is the model's."""
-    if not envs.SGLANG_USE_PICKLE_IPC.get():
+    if not api.envs.SGLANG_USE_PICKLE_IPC.get():
         _check_custom_params(request.sampling_params.custom_params)
     _check_prompt(request, config.vocab_size)
     if request.return_logprob:
@@ -128,6 +123,6 @@ def needs_sglangs_logprobs(request: TokenizedGenerateReqInput, rows: Rows | None
         "multi_item_delimiter_indices": request.multi_item_delimiter_indices is not None,
         "token_indices_to_pool": request.token_indices_to_pool is not None,
         f"such uneven {ROWS}": rows is None and getattr(request, ROWS, None) is not None,
-        **own_logprob_fields(request),
+        **api.own_logprob_fields(request),
     }
     return next((name for name, used in fields.items() if used), None)

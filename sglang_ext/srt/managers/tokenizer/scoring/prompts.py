@@ -6,12 +6,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from sglang_ext.srt.managers.io_struct import (
-    ExtRequest,
-    GuidanceRequest,
-    LogprobRequest,
-    ScoredItem,
-)
+from sglang_ext.srt.managers import io_struct
+from sglang_ext.srt.managers.io_struct import ScoredItem
 from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
 from sglang_ext.srt.managers.tokenizer.req_state import ScoredPrompt
 from sglang_ext.srt.managers.tokenizer.scoring import images
@@ -23,7 +19,7 @@ from sglang_ext.srt.managers.tokenizer.scoring.read import LengthLimit
 class PromptBuilder:
     def __init__(self, call: Call, encoder: ItemEncoder) -> None:
         self.call, self.encoder, options = call, encoder, call.options
-        self.logprobs = LogprobRequest(
+        self.logprobs = io_struct.LogprobRequest(
             top_k=options.top_k,
             candidate_ids=[] if options.candidate_ids is None else options.candidate_ids.tolist(),
             as_arrays=True,
@@ -63,8 +59,8 @@ class PromptBuilder:
         logprobs, guidance = replace(self.logprobs, start=first - 1, item=item), None
         if (scale := self.call.options.guidance_scale) != 1:
             negative = ids[first - 1 : first] if negative is None else negative
-            guidance = GuidanceRequest(scale, negative.tolist())
-        return ScoredPrompt(ids, ExtRequest(logprobs=logprobs, guidance=guidance))
+            guidance = io_struct.GuidanceRequest(scale, negative.tolist())
+        return ScoredPrompt(ids, io_struct.ExtRequest(logprobs=logprobs, guidance=guidance))
 
     def _candidates(self, items: Any) -> bytes | None:
         own = self.call.candidates

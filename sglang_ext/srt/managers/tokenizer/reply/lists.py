@@ -11,7 +11,7 @@ import numpy as np
 from sglang_ext.api.wire import finite
 from sglang_ext.srt.compat.api import ReqState, TokenizerManager
 from sglang_ext.srt.managers.tokenizer.json_pieces import LazyList, row_slices
-from sglang_ext.srt.managers.tokenizer.reply.logprob_arrays import (
+from sglang_ext.srt.managers.tokenizer.reply.arrays import (
     Arrays,
     output_from,
     prompt_of,
