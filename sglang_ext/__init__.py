@@ -17,6 +17,4 @@ def __getattr__(name: str) -> Any:
     """Each part loads when it is first used, so that it needs only its own packages."""
     if name not in (*__all__, *_HEADS):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(
-        import_module("sglang_ext.heads" if name in _HEADS else "sglang_ext.client"), name
-    )
+    return getattr(import_module(".heads" if name in _HEADS else ".client", __name__), name)

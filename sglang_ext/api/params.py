@@ -111,7 +111,7 @@ PUBLIC_KEYS = frozenset({"negative_messages", *Params.model_fields})
 THINKING_KEYS = frozenset(key for key in PUBLIC_KEYS if key.startswith("thinking_"))
 
 
-def parse(custom_params: Mapping[str, Any] | None) -> Params:
+def parse_keys(custom_params: Mapping[str, Any] | None) -> Params:
     """Return our keys, checked. A null stands for the default."""
     ours = {}
     for key, value in (custom_params or {}).items():

@@ -48,10 +48,10 @@ class Target:
 
     def connect(self, earlier: dict[str, Any] | None, stack: ExitStack) -> Client:
         """Return a client that holds each reply against the model of the `earlier` results."""
-        target = self.url or stack.enter_context(
-            started(self.model, self.verbose, self.sglang_flags)
-        )
-        return Client(target, self.api_key, self.retries, not self.any_model, earlier)
+        engine = started(self.model, self.verbose, self.sglang_flags)
+        client = Client(self.url or stack.enter_context(engine), self.api_key, self.retries)
+        client.same_model, client.model = not self.any_model, earlier
+        return client
 
 
 def parse_with_sglangs_flags(
@@ -96,18 +96,14 @@ def tokenizer_of(model: str, flags: Sequence[str]) -> Any:
     """Return the tokenizer that the model's Engine would load."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--tokenizer-path", default=model)
-    parser.add_argument("--revision")
+    parser.add_argument("--revision", dest="tokenizer_revision")
     parser.add_argument("--trust-remote-code", action="store_true")
-    own, _ = parser.parse_known_args(flags)
+    own = vars(parser.parse_known_args(flags)[0])
     with _silenced():
         _server_args()
         from sglang_ext.srt.compat.api import get_tokenizer
 
-        return get_tokenizer(
-            own.tokenizer_path,
-            trust_remote_code=own.trust_remote_code,
-            tokenizer_revision=own.revision,
-        )
+        return get_tokenizer(own.pop("tokenizer_path"), **own)
 
 
 @contextmanager
@@ -116,14 +112,11 @@ def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Ite
     compat.require()
     print(f"Loading {model}", file=sys.stderr)
     with ExitStack() as stack:
-        stack.enter_context(_redirected(1, to=2))
+        stack.enter_context(_redirected([1], to=2))
         log = None if verbose else stack.enter_context(_log_for_failures())
         try:
             # SGLang's processes keep the streams that they are started with.
-            with ExitStack() as starting:
-                if log:
-                    starting.enter_context(_redirected(1, to=log.fileno()))
-                    starting.enter_context(_redirected(2, to=log.fileno()))
+            with _redirected([1, 2], to=log.fileno() if log else 2):
                 import sglang
 
                 given = ["--model-path", model, "--log-level", "error", *flags]
@@ -140,28 +133,24 @@ def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Ite
 @contextmanager
 def _silenced() -> Iterator[None]:
     """SGLang warns of much as it is imported."""
-    with (
-        open(os.devnull, "w") as null,
-        _redirected(1, null.fileno()),
-        _redirected(2, null.fileno()),
-    ):
+    with open(os.devnull, "w") as null, _redirected([1, 2], to=null.fileno()):
         yield
 
 
 @contextmanager
-def _redirected(stream: int, to: int) -> Iterator[None]:
-    def point(target: int) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os.dup2(target, stream)
-
-    saved = os.dup(stream)
-    point(to)
-    try:
+def _redirected(streams: list[int], to: int) -> Iterator[None]:
+    with ExitStack() as undo:
+        for stream in streams:
+            undo.callback(os.close, saved := os.dup(stream))
+            undo.callback(_point, stream, saved)
+            _point(stream, to)
         yield
-    finally:
-        point(saved)
-        os.close(saved)
+
+
+def _point(stream: int, target: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.dup2(target, stream)
 
 
 @contextmanager

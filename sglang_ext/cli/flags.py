@@ -95,7 +95,7 @@ def ids(text: str) -> list[int]:
 
 
 def character(text: str) -> str:
-    [found] = "\t" if text in ("tab", "\\t") else text
+    [found] = list("\t" if text in ("tab", "\\t") else text)
     return found
 
 

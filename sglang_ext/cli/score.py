@@ -9,8 +9,8 @@ from sglang_ext.api.results import Score
 from sglang_ext.api.scoring import parse_request
 from sglang_ext.cli import flags
 from sglang_ext.cli.engine import Target
-from sglang_ext.client.options import Scoring
 from sglang_ext.data.read import Input
+from sglang_ext.data.score import Scoring, scored
 from sglang_ext.data.write import Output, Writing, resume
 from sglang_ext.data.write.html import Page
 from sglang_ext.data.write.terminal import Terminal
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
 def score(source: Input, target: Target, scoring: Scoring, writing: Writing, table: bool) -> Totals:
     options, fields = resume.as_flags(scoring, source.layout), scoring.call_fields()
-    run = {"model": None, "loaded": target.loaded, "options": options}
+    run: dict[str, Any] = {"model": None, "loaded": target.loaded, "options": options}
     with ExitStack() as stack:
         output = Output(writing, source, Score, totals := ScoreTotals(), stack)
         earlier = output.record or run
@@ -44,7 +44,7 @@ def score(source: Input, target: Target, scoring: Scoring, writing: Writing, tab
         target.check_loaded(earlier["loaded"])
         rows = output.remaining(fields)
         if not (output.first or target.url or writing.html):  # finished, so no model need load
-            output.write([], run, None, [])
+            output.write([], run, None)
             return totals
 
         others: list[Writer] = []
@@ -52,13 +52,12 @@ def score(source: Input, target: Target, scoring: Scoring, writing: Writing, tab
             others.append(Terminal(table, source.layout.error_field, stack))
         client = target.connect(earlier["model"], stack)
         if writing.html:
-            turns = fields["scored_turns"]
-            others.append(Page(writing.html, source.title, client, turns, totals, stack))
+            others.append(Page(writing.html, output, client, stack))
         if output.first:
-            with closing(client.stream(rows, scoring, target.concurrency)) as scored:
-                output.write(scored, run, client, others)
+            with closing(scored(rows, client, scoring, target.concurrency)) as calls:
+                output.write(calls, run, client, *others)
         else:
             with suppress(ConnectionError):  # a finished run checks its server, if that is there
                 client.describe()
-            output.write([], run, client, others)
+            output.write([], run, client, *others)
     return totals

@@ -1,10 +1,9 @@
-"""`Client`: lists of items and streams of rows, scored by a server or an Engine."""
+"""`Client`: lists of items, scored by a server or an Engine."""
 
 import asyncio
 import math
-from collections.abc import Generator, Iterable
 from itertools import accumulate
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,86 +13,41 @@ from sglang_ext.api.results import Score
 from sglang_ext.client import batching, pipeline
 from sglang_ext.client.engine import Engine
 from sglang_ext.client.http import RETRIES, Server
-from sglang_ext.client.options import Scoring
 from sglang_ext.client.windows import Json, Windows
 
 # A server prepares one call of a long list while it computes another.
 _CALLS_IN_FLIGHT = 2
 
 
-class Scorable(Protocol):
-    """What a stream needs of a row."""
-
-    fields: Json
-    items: dict[str, Json]
-    results: dict[str, Any]
-    error: str | None
-    error_code: str | None
-
-
-R = TypeVar("R", bound=Scorable)
-
-
 class Client:
     """With `same_model`, every reply must come from `model`, or else from the first reply's."""
 
-    def __init__(
-        self,
-        target: Any,
-        api_key: str | None = None,
-        retries: int = RETRIES,
-        same_model: bool = False,
-        model: Json | None = None,
-    ) -> None:
-        self.backend: Server | Engine = (
+    same_model: bool = False
+    model: Json | None = None
+
+    def __init__(self, target: Any, api_key: str | None = None, retries: int = RETRIES) -> None:
+        self.backend = (
             Server(target, api_key, retries) if isinstance(target, str) else Engine(target)
         )
-        self.same_model, self.model = same_model, model
 
     async def score(
         self, items: list[Json], stride: int | None = None, window: int | None = None, **fields: Any
     ) -> list[Score]:
         """Return a score for each item. `fields` are those of a call."""
-        if (windows := await self._windows(stride, window)) is None:
-            return list(map(_as_score, await self._send_all(items, fields)))
+        if (windows := await self.windows(stride, window)) is None:
+            return list(map(_as_score, await self.send_all(items, fields)))
         if (on_error := fields.get("on_error", "raise")) not in ("raise", "skip"):
             raise ValueError('on_error: must be "raise" or "skip"')
-        results = await windows.score(self._send_all, items, fields)
+        results = await windows.score(self.send_all, items, fields)
         for index, result in enumerate(results):
             if on_error == "raise" and (error := result.get("error")):
                 raise ItemError(error["message"], error["code"], index=index)
         return list(map(_as_score, results))
 
-    def stream(
-        self, rows: Iterable[R], scoring: Scoring, concurrency: int = 8, background: bool = True
-    ) -> Generator[list[R], None, None]:
-        """Yield the rows in order, a call at a time, each with its results or its error.
-
-        With `background`, a thread reads `rows`, so that results come while a pipe is silent.
-        """
-        fields = scoring.call_fields() | {"on_error": "skip"}
-        windows = self.backend.run(self._windows(scoring.stride, scoring.window))
-
-        async def score_call(call: list[R]) -> list[R]:
-            good = [row for row in call if row.error is None]
-            if items := [item for row in good for item in row.items.values()]:
-                results = iter(
-                    await windows.score(self._send_all, items, fields)
-                    if windows
-                    else await self._send(items, fields)
-                )
-                for row in good:
-                    _fill(row, {name: next(results) for name in row.items}, windows is None)
-            return call
-
-        width = batching.width(fields)
-        calls = batching.split(rows, lambda row: _row_size(row, width), width)
-        return pipeline.in_order(self.backend.run, score_call, calls, concurrency, background)
-
     def tokenize(self, items: list[Json], **fields: Any) -> list[Json]:
         """Return each item's `input_ids` and `positions`, or its `error`."""
         fields |= {"tokenize_only": True, "on_error": "skip"}
-        return self.backend.run(self._send_all(items, fields))
+        return self.backend.run(self.send_all(items, fields))
 
     def describe(self) -> Json:
         """Return a reply that has the `model` and its `vocabulary`. Nothing is scored."""
@@ -104,20 +58,20 @@ class Client:
         """Return the context window, or the shorter one that the option `name` asks for."""
         return _window(self.backend.run(self.backend.context_len()), wanted, name)
 
-    async def _windows(self, stride: int | None, window: int | None) -> Windows | None:
+    async def windows(self, stride: int | None, window: int | None) -> Windows | None:
         if stride is not None:
             return Windows(_window(await self.backend.context_len(), window, "window"), stride)
         if window is not None:
             raise ValueError("window needs stride")
         return None
 
-    async def _send_all(self, items: list[Json], fields: Json) -> list[Json]:
+    async def send_all(self, items: list[Json], fields: Json) -> list[Json]:
         """Return each item's result, from as many calls as the limits of a call make necessary."""
         places = asyncio.Semaphore(_CALLS_IN_FLIGHT)
 
         async def send(part: list[Json], first: int) -> list[Json]:
             async with places:
-                return await self._send(part, fields, first)
+                return await self.send(part, fields, first)
 
         parts = list(batching.split(items, size, batching.width(fields), batching.LARGEST))
         firsts = accumulate(map(len, parts), initial=0)
@@ -127,7 +81,7 @@ class Client:
         finally:
             await pipeline.cancel(tasks)
 
-    async def _send(self, items: list[Json], fields: Json, first: int = 0) -> list[Json]:
+    async def send(self, items: list[Json], fields: Json, first: int = 0) -> list[Json]:
         """Return the results of one call. `first` is its first item's index in the user's list."""
         try:
             return (await self._call({"items": items, **fields}))["results"]
@@ -140,8 +94,8 @@ class Client:
                     return [{"error": alone.as_result()}]
                 raise alone from None
         half = len(items) // 2
-        results = await self._send(items[:half], fields, first)
-        return results + await self._send(items[half:], fields, first + half)
+        results = await self.send(items[:half], fields, first)
+        return results + await self.send(items[half:], fields, first + half)
 
     async def _call(self, body: Json) -> Json:
         reply = await self.backend.score(body)
@@ -168,28 +122,5 @@ def _window(longest: int, wanted: int | None, name: str) -> int:
 
 def _as_score(result: Json) -> Score:
     if "error" in result:
-        return Score(
-            np.empty(0, np.int32), np.empty(0, np.float32), math.nan, False, None, **result
-        )
+        return Score(np.empty(0, "i4"), np.empty(0, "f4"), math.nan, False, None, **result)
     return Score(**result)
-
-
-def _fill(row: Scorable, results: dict[str, Json], suggest_stride: bool) -> None:
-    """Give a row its results, or else the error of its first item that has one."""
-    for name, result in results.items():
-        if error := result.get("error"):
-            row.error = f"{name}: {error['message']}" if len(results) > 1 else error["message"]
-            row.error_code = error["code"]
-            if suggest_stride and row.error_code == Code.TOO_LONG:
-                row.error += "; --stride scores long items"
-            return
-    row.results = {name: Score(**result) for name, result in results.items()}
-
-
-def _row_size(row: Scorable, width: int) -> int:
-    """Columns that are only carried along count too, up to about 2 MB in a call."""
-    tokens = sum(map(size, row.items.values()))
-    try:
-        return max(tokens, size(row.fields) // max(2, width // 4))
-    except RecursionError:
-        return tokens

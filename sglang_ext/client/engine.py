@@ -37,10 +37,8 @@ class Engine:
         return self.manager.model_config.context_len
 
     def model_info(self) -> dict[str, Any]:
-        info = self.engine.get_model_info()
-        return info | {
-            "tokenizer_path": self.engine.server_args.tokenizer_path or info["model_path"]
-        }
+        info, given = self.engine.get_model_info(), self.engine.server_args.tokenizer_path
+        return info | {"tokenizer_path": given or info["model_path"]}
 
     def encode(self, text: str) -> list[int]:
         return self.manager.tokenizer.encode(text, add_special_tokens=False)

@@ -27,7 +27,7 @@ class Row:
 
 
 @functools.cache
-def stored_fields(result_type: type) -> dict[str, Any]:
+def stored_fields(result_type: Any) -> dict[str, Any]:
     """Return the name and the type of each field that an output holds of such a result."""
     return {x.name: x.type for x in dataclasses.fields(result_type) if x.metadata.get("stored", 1)}
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import lm_eval.models  # noqa: F401  (lm-eval adds its own models only to an empty registry)
@@ -37,6 +38,9 @@ class Pair(NamedTuple):
     name: str
     context: Ids
     continuation: Ids
+
+    def tokens(self) -> int:
+        return len(self.context) + len(self.continuation)
 
 
 @register_model("sglang-ext")
@@ -227,6 +231,7 @@ class SGLangExtLM(TemplateLM):
         _warn_of_cuts(cut)
 
         texts = [""] * len(requests)
+        remember = partial(self.cache_hook.add_partial, "generate_until")
         with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as progress:
             for key, jobs in alike.items():
                 params = json.loads(key)
@@ -235,9 +240,7 @@ class SGLangExtLM(TemplateLM):
                     for index, text in zip(indices, self._generate(prompts, params), strict=True):
                         texts[index] = text
                         if not params["temperature"]:
-                            self.cache_hook.add_partial(
-                                "generate_until", requests[index].args, text
-                            )
+                            remember(requests[index].args, text)
                     progress.update(len(call))
         return texts
 
@@ -286,23 +289,13 @@ class SGLangExtLM(TemplateLM):
         return postprocess_generated_text(text, stop, None)
 
     def _score(self, pairs: list[Pair], quiet: bool) -> Iterator[Score]:
-        def tokens(pair: Pair) -> int:
-            return len(pair.context) + len(pair.continuation)
-
         shared = {} if self.negative_prompt is None else {"negative_context": self.negative_prompt}
-        fields: dict[str, Any] = {
-            "guidance_scale": self.guidance_scale,
-            "lora_path": self.lora_path,
-        }
+        fields: Any = {"guidance_scale": self.guidance_scale, "lora_path": self.lora_path}
         with tqdm(total=len(pairs), desc="Scoring", disable=quiet) as progress:
-            for call in batching.split(pairs, tokens, limits=self.score_limits):
-                items = [
-                    {"context": p.context, "continuation": p.continuation} | shared for p in call
-                ]
-                scores = self.client.backend.run(
-                    self.client.score(items, on_error="skip", **fields)
-                )
-                for pair, score in zip(call, scores, strict=True):
+            for call in batching.split(pairs, Pair.tokens, limits=self.score_limits):
+                items = [{"context": a, "continuation": b} | shared for _, a, b in call]
+                scoring = self.client.score(items, on_error="skip", **fields)
+                for pair, score in zip(call, self.client.backend.run(scoring), strict=True):
                     if score.error:
                         raise ValueError(f"{pair.name}: {score.error['message']}")
                     yield score

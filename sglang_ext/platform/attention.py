@@ -1,7 +1,6 @@
 """What SGLang's `torch_native` attention lacks for speculation: tree masks and draft steps."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from sglang_ext.srt.compat.api import TorchNativeAttnBackend, cached_kv, store_kv
 
 
-def forward_extend(
-    original: Callable[..., Tensor],
-    backend: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layer: Any,
-    forward_batch: Any,
-    save_kv_cache: bool = True,
-) -> Tensor:
+def forward_extend(original: Any, backend: Any, *args: Any, save_kv_cache: bool = True) -> Tensor:
     """Return the attention of a verify step's drafts, each under its request's tree mask."""
+    q, k, v, layer, forward_batch = args
     if not forward_batch.forward_mode.is_target_verify():
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache)
     if save_kv_cache:
@@ -54,19 +45,11 @@ class _DraftStep(TorchNativeAttnBackend):
         super().__init__(runner)
         self.drafted = drafted
 
-    def forward_decode(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: Any,
-        forward_batch: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
+    def forward_decode(self, *args: Any, **kwargs: Any) -> Tensor:
+        q, k, v, layer, forward_batch = args
         longer = copy.copy(forward_batch)
         longer.seq_lens = forward_batch.seq_lens + self.drafted
-        return super().forward_decode(q, k, v, layer, longer, *args, **kwargs)
+        return super().forward_decode(q, k, v, layer, longer, **kwargs)
 
 
 class _DraftSteps:

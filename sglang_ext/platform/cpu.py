@@ -13,8 +13,6 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 from sglang_ext.platform import parallel, slots, speculation
 
-# SGLang would otherwise fill most of the machine's memory with its KV pool.
-MAX_TOTAL_TOKENS = 16384
 _CHAIN_DRAFTERS = ("STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
 
 
@@ -41,10 +39,8 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
             args.attention_backend = "torch_native"
         if args.dtype == "auto":
             args.dtype = "float32"
-        if args.max_total_tokens is None:
-            args.max_total_tokens = MAX_TOTAL_TOKENS
-        if args.mem_fraction_static is None:  # SGLang's reserve for a GPU may exceed all memory
-            args.mem_fraction_static = 0.9
+        # SGLang would fill most of the memory with its KV pool, and reserve more for a GPU's sake.
+        _default(args, max_total_tokens=16384, mem_fraction_static=0.9)
         args.lora_backend = "torch_native"
         args.sleep_on_idle = True
         _check_speculation(args)
@@ -75,20 +71,19 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return slots.for_verify
 
 
+def _default(args: Any, **values: Any) -> None:
+    for name in (name for name in values if getattr(args, name) is None):
+        setattr(args, name, values[name])
+
+
 def _check_speculation(args: Any) -> None:
     if min(args.speculative_accept_threshold_single, args.speculative_accept_threshold_acc) < 1:
         raise ValueError("--speculative-accept-threshold-single and -acc need a GPU.")
     if (args.speculative_algorithm or "").upper() not in _CHAIN_DRAFTERS:
         return
-    if args.speculative_num_steps is None:
-        args.speculative_num_steps = 3
-    if args.speculative_eagle_topk is None:
-        args.speculative_eagle_topk = 1
-    if args.speculative_num_draft_tokens is None:
-        args.speculative_num_draft_tokens = args.speculative_num_steps + 1
+    _default(args, speculative_num_steps=3, speculative_eagle_topk=1)
+    _default(args, speculative_num_draft_tokens=args.speculative_num_steps + 1)
     if args.speculative_eagle_topk != 1:
-        raise ValueError(
-            "On a plain CPU, a draft model drafts a chain: --speculative-eagle-topk 1."
-        )
+        raise ValueError("On a plain CPU, a draft is a chain: --speculative-eagle-topk 1.")
     if args.speculative_use_rejection_sampling:
         raise ValueError("--speculative-use-rejection-sampling needs a GPU.")

@@ -27,12 +27,7 @@ def without_pinning(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 def prepare_batch(
-    original: Callable[..., Any],
-    backend: Any,
-    forward_batch: Any,
-    weight_indices: list[int],
-    *args: Any,
-    **kwargs: Any,
+    original: Any, backend: Any, forward_batch: Any, weight_indices: Any, *args: Any, **kwargs: Any
 ) -> None:
     without_pinning(original, backend, forward_batch, weight_indices, *args, **kwargs)
 
@@ -52,11 +47,7 @@ def prepare_batch(
 
 
 def route(
-    original: Callable[..., Any],
-    backend: Any,
-    *args: Any,
-    pruned_batch_info: Any = None,
-    **kwargs: Any,
+    original: Any, backend: Any, *args: Any, pruned_batch_info: Any = None, **kwargs: Any
 ) -> Any:
     whole = backend.batch_info
     backend.batch_info = pruned_batch_info or whole

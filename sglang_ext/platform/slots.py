@@ -1,5 +1,7 @@
 """KV slots under speculation. Each hook fills its last tensor, as the kernel it replaces does."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,39 +10,18 @@ def _windows(requests: Tensor, table: Tensor, starts: Tensor, width: int) -> Ten
     return table[requests[:, None], starts[:, None] + torch.arange(width)].flatten().long()
 
 
-def for_verify(
-    req_pool_indices: Tensor,
-    req_to_token: Tensor,
-    start_offset: Tensor,
-    draft_token_num: int,
-    **_: object,
-) -> Tensor:
-    return _windows(req_pool_indices, req_to_token, start_offset, draft_token_num)
+def for_verify(req_pool_indices: Tensor, req_to_token: Tensor, **call: Any) -> Tensor:
+    return _windows(req_pool_indices, req_to_token, call["start_offset"], call["draft_token_num"])
 
 
-def for_draft(
-    original: object,
-    requests: Tensor,
-    table: Tensor,
-    lengths: Tensor,
-    out: Tensor,
-    topk: int,
-    steps: int,
-    **_: object,
-) -> None:
+def for_draft(original: object, *args: Any, **_: object) -> None:
+    requests, table, lengths, out, topk, steps = args
     out.copy_(_windows(requests, table, lengths, topk * steps))
 
 
-def assign(
-    original: object,
-    requests: Tensor,
-    table: Tensor,
-    starts: Tensor,
-    stops: Tensor,
-    slots: Tensor,
-    batch_size: int,
-) -> None:
+def assign(original: object, *args: Any) -> None:
     """Write newly allocated `slots` into each request's row, from its start to its stop."""
+    requests, table, starts, stops, slots, batch_size = args
     counts = (stops - starts)[:batch_size]
     request, step = (torch.arange(int(counts.max())) < counts[:, None]).nonzero().unbind(1)
     table[requests[request], starts[request] + step] = slots[: len(step)].to(table.dtype)

@@ -32,76 +32,42 @@ def link_tree(
 
 
 def build_chain(
-    original: object,
-    parents: Tensor,
-    chosen: Tensor,
-    lengths: Tensor,
-    mask: Tensor,
-    positions: Tensor,
-    rows: Tensor,
-    first_child: Tensor,
-    next_sibling: Tensor,
-    topk: int,
-    steps: int,
-    nodes: int,
-    mask_mode: Any,
+    original: object, parents: Tensor, chosen: Tensor, lengths: Tensor, mask: Tensor, *rest: Any
 ) -> None:
     """Fill the links of a chain of drafts, and each request's flat `mask` [n, length + n]."""
+    positions, rows, first_child, next_sibling, _topk, _steps, nodes, _mask_mode = rest
     chain = torch.ones(len(lengths), nodes, nodes, dtype=torch.bool).tril()
     link_tree(chain, lengths, positions, rows, first_child, next_sibling, len(lengths), nodes)
     masks = [chain.new_ones(nodes, n + nodes).tril(n).flatten() for n in lengths.tolist()]
     mask[: sum(map(len, masks))] = torch.cat(masks)
 
 
-def verify_greedy(
-    original: object,
-    *,
-    predicts: Tensor,
-    accept_index: Tensor,
-    accept_token_num: Tensor,
-    candidates: Tensor,
-    retrieve_index: Tensor,
-    retrieve_next_token: Tensor,
-    retrieve_next_sibling: Tensor,
-    target_predict: Tensor,
-    topk: int = -1,
-) -> tuple[Tensor, Tensor, Tensor]:
+def verify_greedy(original: object, *, target_predict: Tensor, **call: Any) -> tuple[Tensor, ...]:
     """Walk down each tree while a child holds the token that the target chose at its parent."""
-    requests, nodes = candidates.shape
-    predicts[retrieve_index.flatten()] = target_predict.flatten().to(predicts.dtype)
+    predicts, accepted, rows = call["predicts"], call["accept_index"], call["retrieve_index"]
+    requests, nodes = (candidates := call["candidates"]).shape
+    predicts[rows.flatten()] = target_predict.flatten().to(predicts.dtype)
     request, node = torch.arange(requests), torch.zeros(requests, dtype=torch.long)
-    accept_index[:, 0] = retrieve_index[:, 0]
-    for depth in range(1, accept_index.shape[1]):
-        wanted, node = target_predict[request, node], retrieve_next_token[request, node]
+    accepted[:, 0] = rows[:, 0]
+    for depth in range(1, accepted.shape[1]):
+        wanted, node = target_predict[request, node], call["retrieve_next_token"][request, node]
         for _ in range(nodes):
             wrong = (node >= 0) & (candidates[request, node] != wanted)
-            node = torch.where(wrong, retrieve_next_sibling[request, node], node)
+            node = torch.where(wrong, call["retrieve_next_sibling"][request, node], node)
         request, node = request[node >= 0], node[node >= 0]
-        accept_index[request, depth] = retrieve_index[request, node].to(accept_index.dtype)
-    accept_token_num.copy_((accept_index >= 0).sum(1) - 1)
-    return predicts, accept_index, accept_token_num
+        accepted[request, depth] = rows[request, node].to(accepted.dtype)
+    return predicts, accepted, call["accept_token_num"].copy_((accepted >= 0).sum(1) - 1)
 
 
-def verify_sampled(
-    *, target_probs: Tensor, uniform_samples: Tensor, retrive_index: Tensor, **call: Any
-) -> None:
+def verify_sampled(*, target_probs: Tensor, uniform_samples: Tensor, **call: Any) -> None:
     """Draw the target's token at every node, then walk as the greedy verifier does.
 
     Each emitted token is a draw from the target given its prefix, so the distribution is exact.
     """
     running = target_probs.double().cumsum(2)
     drawn = torch.searchsorted(running, uniform_samples[..., None] * running[..., -1:], right=True)
-    verify_greedy(
-        None,
-        predicts=call["predicts"],
-        accept_index=call["accept_index"],
-        accept_token_num=call["accept_token_num"],
-        candidates=call["candidates"],
-        retrieve_index=retrive_index,
-        retrieve_next_token=call["retrive_next_token"],
-        retrieve_next_sibling=call["retrive_next_sibling"],
-        target_predict=drawn[..., 0].clamp(max=target_probs.shape[2] - 1),
-    )
+    call = {name.replace("retrive", "retrieve"): value for name, value in call.items()}
+    verify_greedy(None, target_predict=drawn[..., 0].clamp(max=target_probs.shape[2] - 1), **call)
 
 
 def bonus_tokens(

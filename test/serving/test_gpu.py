@@ -64,7 +64,7 @@ def test_a_decoding_step_makes_no_host_sync(width):
     from sglang_ext.srt.managers.io_struct import LogprobRequest
     from sglang_ext.srt.managers.scheduler.logprobs.output_logprobs import OutputLogprobs
     from sglang_ext.srt.managers.scheduler.req_state import LogprobState, OutputRecords
-    from sglang_ext.srt.managers.scheduler.step import Plan, Step
+    from sglang_ext.srt.managers.scheduler.runtime import Plan, Step
 
     def req(k):
         asked = LogprobRequest(top_k=k, candidate_ids=[3])

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from sglang_ext.api.results import Score
 from sglang_ext.cli.engine import Target, tokenizer_of
-from sglang_ext.client.options import Scoring
 from sglang_ext.data.rows import Row
+from sglang_ext.data.score import Scoring, scored
 from sglang_ext.heads import LoadedHead, load_head
 from sglang_ext.srt.layers import fused_logprobs
 from sglang_ext.tokenization import vocabulary
@@ -49,7 +49,7 @@ class Model:
         self, rows: Iterable[Row], scoring: Scoring, top_k: int, background: bool = False
     ) -> Generator[list[Row], None, None]:
         own = replace(scoring, top_k=min(top_k, self.vocab_size), hidden_states=bool(self.head))
-        return self.client.stream(rows, own, self.target.concurrency, background)
+        return scored(rows, self.client, own, self.target.concurrency, background)
 
     def _connect(self, stack: ExitStack) -> None:
         self.client = self.target.connect(self.earlier, stack)

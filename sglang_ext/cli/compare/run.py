@@ -16,15 +16,15 @@ import numpy as np
 from tqdm import tqdm
 
 from sglang_ext.api.errors import Code
+from sglang_ext.api.results import Score
 from sglang_ext.cli.compare import kl
 from sglang_ext.cli.compare.html import ALTERNATIVES, KlPage
 from sglang_ext.cli.compare.models import Model
 from sglang_ext.cli.engine import Target
-from sglang_ext.client.options import Scoring
 from sglang_ext.data.read import Input
 from sglang_ext.data.rows import Row
+from sglang_ext.data.score import Scoring
 from sglang_ext.data.write import Output, Writing, resume
-from sglang_ext.data.write.writer import Writer
 
 # For the lower bound, where a head cannot be had.
 _DEFAULT_TOP_K = 100
@@ -46,8 +46,8 @@ class Comparing:
 def compare(
     source: Input, first: Target, second: Target, comparing: Comparing, writing: Writing
 ) -> kl.KlTotals:
-    options = resume.as_flags(source.layout)
-    options |= {"--stride": comparing.stride, "--window": comparing.window}
+    stride, turns = comparing.stride, source.layout.scored_turns
+    options = resume.as_flags(source.layout) | {"--stride": stride, "--window": comparing.window}
     with ExitStack() as stack:
         output = Output(writing, source, kl.Comparison, totals := kl.KlTotals(stack), stack)
         earlier = output.record or {"options": {}}
@@ -59,7 +59,7 @@ def compare(
             raise ValueError(f"{first.model} and {second.model} have different tokenizers")
         bound = totals.bound = comparing.top_k or earlier["options"].get("--top-k")
         if not (output.first or writing.html) and bound == earlier["options"].get("--top-k", 0):
-            output.write([], earlier, None, [])  # finished, so no model need load
+            output.write([], earlier, None)  # finished, so no model need load
             return totals
 
         engines = stack.enter_context(ExitStack())
@@ -67,15 +67,11 @@ def compare(
         k = min(bound or _DEFAULT_TOP_K, reference.vocab_size)
         resume.check_options(earlier, {"--top-k": None if reference.head else k})
         # Both models must see the same contexts.
-        window = comparing.stride and reference.client.window(comparing.window)
-        turns = source.layout.scored_turns
-        scoring = Scoring(
-            input_ids=True, scored_turns=turns, stride=comparing.stride, window=window
-        )
+        window = stride and reference.client.window(comparing.window)
+        scoring = Scoring(input_ids=True, scored_turns=turns, stride=stride, window=window)
         scored = reference.stream(rows, scoring, max(k, ALTERNATIVES), background=True)
-        firsts = output.up_to_failure(
-            itertools.chain.from_iterable(engines.enter_context(closing(scored)))
-        )
+        engines.callback(scored.close)
+        firsts = output.up_to_failure(itertools.chain.from_iterable(scored))
         if not (first.url or second.url):
             file = stack.enter_context(tempfile.TemporaryFile())
             firsts = _spooled(tqdm(firsts, "reference", output.count, leave=False), reference, file)
@@ -87,14 +83,10 @@ def compare(
         firsts, copies = itertools.tee(firsts)
         copies = (_for_other(row, other, k) for row in copies)
         seconds = engines.enter_context(closing(other.stream(copies, scoring, ALTERNATIVES)))
-        pages: list[Writer] = []
-        if writing.html:
-            pages.append(
-                KlPage(writing.html, source.title, other.client, turns or "all", totals, stack)
-            )
+        pages = [KlPage(writing.html, output, other.client, stack)] if writing.html else []
         run = {"reference": reference.described, "model": None, "loaded": None, "options": options}
         compared = (_compared(firsts, call, reference, other, k) for call in seconds)
-        output.write(compared, run, other.client, pages)
+        output.write(compared, run, other.client, *pages)
     return totals
 
 
@@ -128,7 +120,8 @@ def _compared(
     firsts: Iterator[Row], rows: list[Row], reference: Model, other: Model, k: int
 ) -> list[Row]:
     """Return the other model's rows, with comparisons in place of its scores."""
-    places, pairs = [], []
+    places: list[tuple[Row, str]] = []
+    pairs: list[tuple[Score, Score]] = []
     for row, first in zip(rows, firsts, strict=False):
         own = {name: (first.results[name], score) for name, score in row.results.items()}
         alike = all(np.array_equal(a.input_ids, b.input_ids) for a, b in own.values())

@@ -6,7 +6,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import webencodings
@@ -26,7 +26,7 @@ def encoding(name: str) -> Any:
     return found
 
 
-def pieces(file: Any, name: str) -> Iterator[str]:
+def pieces(file: Any, name: str) -> Generator[str, None, None]:
     """Yield each line with its end, and a very long one in pieces. A BOM overrides `name`."""
     file, line = file if hasattr(file, "peek") else io.BufferedReader(file), 1
     try:

@@ -118,11 +118,7 @@ class Layout:
             context, value = self._conversation(row, name, choice, before or context, after, images)
         elif before:
             context = with_images(_system_turn(row, before) + before, images)
-        item = (
-            {"continuation": value}
-            if context is None
-            else {"context": context, "continuation": value}
-        )
+        item = ({} if context is None else {"context": context}) | {"continuation": value}
         if images and not (before or after):
             item["image_data"] = images
         for key in _CHAT_EXTRAS if before or after else ["candidate_ids"]:

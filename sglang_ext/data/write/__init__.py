@@ -72,7 +72,7 @@ class Output:
                 return
 
     def write(
-        self, scored: Iterable[list[Row]], run: Record, client: Client | None, others: list[Writer]
+        self, scored: Iterable[list[Row]], run: Record, client: Client | None, *others: Writer
     ) -> None:
         """Write to the file and to `others`. The record is `run`, with the client's model."""
         calls, done, todo = self._until_failure(scored), self.totals.rows, self.first

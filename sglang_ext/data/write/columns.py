@@ -63,10 +63,8 @@ class Columns:
                 ) from None
             arrays[name] = array
         self.schema, self.long_integers, self.floats = schema, long_integers, floats
-        return pa.Table.from_struct_array(
-            pa.StructArray.from_arrays(list(arrays.values()), list(arrays))
-            if arrays
-            else pa.array([{}] * len(rows))
+        return (
+            pa.table(arrays) if arrays else pa.Table.from_struct_array(pa.array([{}] * len(rows)))
         )
 
 

@@ -14,9 +14,10 @@ from sglang_ext.client.client import Client
 from sglang_ext.client.windows import turns
 from sglang_ext.data.read.messages import text_of
 from sglang_ext.data.rows import Fields, Row
+from sglang_ext.data.write import Output
 from sglang_ext.data.write.staging import Staged
 from sglang_ext.data.write.token_text import TokenTexts
-from sglang_ext.data.write.writer import Record, Totals, Writer
+from sglang_ext.data.write.writer import Record, Writer
 
 Span = tuple[str, int, str]  # a token's text, shade and note
 
@@ -34,22 +35,18 @@ class Page(Writer):
         (shade, "≤ " * (shade == DARKEST) + str(-shade)) for shade in range(0, DARKEST + 1, 2)
     ]
 
-    def __init__(
-        self, name: str, title: str, client: Client, turns: str, totals: Totals, stack: ExitStack
-    ) -> None:
-        self.staged, self.title, self.client = Staged(name), title, client
-        self.scored_turns, self.totals, self.stack = turns, totals, stack
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."), autoescape=True
-        )
-        self.macros, self.count = vars(environment.get_template("page.html").module), 0
+    def __init__(self, name: str, output: Output, client: Client, stack: ExitStack) -> None:
+        self.staged, self.source, self.totals = Staged(name), output.source, output.totals
+        self.client, self.stack, self.count = client, stack, 0
+        files = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+        self.macros = vars(files.get_template("page.html").module)
 
     def begin(self, record: Record) -> None:
         self.texts = TokenTexts(self.client.backend.decode, self.client.backend.encode("a"))
         opened = self.staged.working.open("w", encoding="utf-8", errors="replace")
         self.file = self.stack.enter_context(opened)
         names = (record[key]["name"] for key in ("model", "reference") if record.get(key))
-        self._put("head", self, self.title, ", against ".join(names), DARKEST)
+        self._put("head", self, self.source.title, ", against ".join(names), DARKEST)
 
     def write(self, rows: Sequence[Row]) -> None:
         results = [result for row in rows for result in row.results.values()]
@@ -94,7 +91,8 @@ class Page(Writer):
             for name, item in row.items.items()
             if row.results and is_messages(item["continuation"])
         }
-        found = self.client.tokenize(list(chats.values()), scored_turns=self.scored_turns)
+        which = self.source.layout.scored_turns or "all"
+        found = self.client.tokenize(list(chats.values()), scored_turns=which)
         return dict(zip(chats, found, strict=True))
 
     def _turns(self, item: Fields, result: Any, sequence: Fields) -> Iterator[tuple[str, Any]]:

@@ -91,7 +91,7 @@ class File(FileWriter):
 def line(row: Row, error_field: str) -> bytes:
     added: Fields = dict.fromkeys(row.items)
     for name, result in row.results.items():
-        stored = stored_fields(type(result))
+        stored = stored_fields(result.__class__)
         added[name] = {k: v for k, v in vars(result).items() if v is not None and k in stored}
     if row.error:
         added[error_field] = row.error

@@ -113,7 +113,7 @@ def _structs(results: Sequence[Any]) -> pa.Array:
     if (some := next(filter(None, results), None)) is None:
         return pa.nulls(len(results))
     fields = {}
-    for name, kind in stored_fields(type(some)).items():
+    for name, kind in stored_fields(some.__class__).items():
         values = [getattr(result, name, None) for result in results]
         if kind in _SCALAR_TYPES:
             fields[name] = pa.array(values, _SCALAR_TYPES[kind])

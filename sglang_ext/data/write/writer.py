@@ -3,24 +3,27 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from sglang_ext.data.rows import Fields, Row
 
 Record = dict[str, Any]  # of a run: what scored its results, and how
 
 
-class Writer(Protocol):
+class Writer:
+    """A run calls `begin`, `write` for each call's rows, and `finish`."""
+
     def begin(self, record: Record) -> None:
         """Start the output. No file is changed before this, which waits for the first result."""
 
-    def write(self, rows: Sequence[Row]) -> None: ...
+    def write(self, rows: Sequence[Row]) -> None:
+        raise NotImplementedError
 
     def finish(self) -> None:
         """End a run that went well."""
 
 
-class FileWriter(Writer, Protocol):
+class FileWriter(Writer):
     """A writer whose output can be read back, and so resumed."""
 
     place: Path  # where the rows are until the run ends
@@ -29,10 +32,12 @@ class FileWriter(Writer, Protocol):
     def preview(self, calls: Iterator[list[Row]]) -> None:
         """Raise ValueError if the format cannot hold these rows."""
 
-    def stored_record(self) -> Record | None: ...
+    def stored_record(self) -> Record | None:
+        """Return the record of an earlier run, if there is one."""
 
     def stored_rows(self) -> Iterator[Any]:
         """Yield the rows of an earlier run, which `begin` then keeps."""
+        raise NotImplementedError
 
     def as_stored(self, row: Row) -> Fields:
         """Return the row's own fields as `stored_rows` would give them."""

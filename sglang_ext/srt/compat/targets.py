@@ -17,6 +17,9 @@ _LISTS = f"{COMPONENTS}.logprob_result_processor.SchedulerLogprobResultProcessor
 _EXPORTER = "srt.observability.request_metrics_exporter.RequestMetricsExporter"
 _LOGPROBS = "srt.layers.logprob_processor"
 _BACKENDS = "srt.model_executor.model_runner_components.attention_backend_setup"
+_RUNNER = "srt.model_executor.model_runner.ModelRunner"
+_DRAFTS = "srt.speculative.draft_utils.DraftBackendFactory"
+_ADAPTERS = "srt.lora.lora_manager.LoRAManager"
 _SPEC = "kernels.ops.speculative"
 _LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
 
@@ -60,9 +63,9 @@ FEATURE_HOOKS = {
         "scheduler.forward.prepare_prefill"
     ),
     f"{SCHEDULER}.run_batch": "scheduler.forward.run_batch",
-    "srt.model_executor.model_runner.ModelRunner.forward": "scheduler.forward.run_model",
+    f"{_RUNNER}.forward": "scheduler.forward.run_model",
     f"{_LOGPROBS}.InputLogprobProcessor.forward": "scheduler.forward.input_logprobs",
-    "srt.model_executor.model_runner.ModelRunner.sample": "scheduler.sample.guide",
+    f"{_RUNNER}.sample": "scheduler.sample.guide",
     "srt.layers.sampler.Sampler.forward": "scheduler.sample.sample",
     f"{_LOGPROBS}.OutputLogprobProcessor.compute_logprobs": "scheduler.sample.exact_logprobs",
     f"{SCHEDULER}._pp_prepare_tensor_dict": "scheduler.pipeline.send",
@@ -88,29 +91,21 @@ OPTIONAL_MODULES = (_RESPONSES,)
 PLATFORM_HOOKS = {
     "srt.utils.numa_utils.init_threads_binding": "parallel.share_cores",
     "srt.distributed.bootstrap._resolve_dist_init_method": "parallel.rendezvous",
-    "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": (
-        "sampling.skip_batch_invariance"
-    ),
-    "srt.model_executor.model_runner.ModelRunner._extend_forward_kwargs": (
-        "embeddings.in_model_dtype"
-    ),
-    "srt.model_executor.model_runner.ModelRunner.load_model": "experts.scale_routed",
+    f"{_RUNNER}.maybe_enable_batch_invariant_mode": "sampling.skip_batch_invariance",
+    f"{_RUNNER}._extend_forward_kwargs": "models.in_model_dtype",
+    f"{_RUNNER}.load_model": "models.scale_routed",
     "kernels.ops.sampling.murmur_hash.murmur_hash32": "sampling.hash_positions",
     f"{_LORA}.prepare_lora_batch": "lora.prepare_batch",
     f"{_LORA}.run_lora_a_sgemm": "lora.route",
     f"{_LORA}.run_lora_b_sgemm": "lora.route",
-    "srt.lora.lora_manager.LoRAManager.__init__": "lora.without_pinning",
-    "srt.lora.lora_manager.LoRAManager.load_lora_adapter": "lora.without_pinning",
-    "srt.lora.lora_manager.LoRAManager.load_lora_adapter_from_tensors": "lora.without_pinning",
+    f"{_ADAPTERS}.__init__": "lora.without_pinning",
+    f"{_ADAPTERS}.load_lora_adapter": "lora.without_pinning",
+    f"{_ADAPTERS}.load_lora_adapter_from_tensors": "lora.without_pinning",
     "srt.layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": (
         "attention.forward_extend"
     ),
-    "srt.speculative.draft_utils.DraftBackendFactory.create_decode_backend": (
-        "attention.draft_steps"
-    ),
-    "srt.speculative.draft_utils.DraftBackendFactory.create_draft_extend_backend": (
-        "attention.draft_extend"
-    ),
+    f"{_DRAFTS}.create_decode_backend": "attention.draft_steps",
+    f"{_DRAFTS}.create_draft_extend_backend": "attention.draft_extend",
     "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": "slots.skip_copy_kernel",
     "srt.mem_cache.allocation.assign_req_to_token_pool_func": "slots.assign",
     f"{_SPEC}.cache_locs.assign_draft_cache_locs_contiguous_func": "slots.for_draft",

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from sglang_ext.api.params import PUBLIC_KEYS
-from sglang_ext.srt.compat.api import Req, Scheduler, TokenizedGenerateReqInput
+from sglang_ext.srt.compat.api import Req, Scheduler
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import PACK_LIMITS_KEY, REQUEST_KEY, ExtRequest
 from sglang_ext.srt.managers.scheduler import thinking, warm_up
@@ -45,11 +45,7 @@ def _served(conflict: str | None) -> str:
 
 
 def create_req(
-    original: Original,
-    scheduler: Scheduler,
-    recv_req: TokenizedGenerateReqInput,
-    *args: Any,
-    **kwargs: Any,
+    original: Original, scheduler: Scheduler, recv_req: Any, *args: Any, **kwargs: Any
 ) -> Req:
     """Read our message. `recv_req` stays as it is, since pipeline stages pass it on."""
     req = original(scheduler, recv_req, *args, **kwargs)
@@ -92,28 +88,23 @@ def _check_item(req: Req) -> str | None:
     """SGLang would keep room to generate, or truncate."""
     if len(req.origin_input_ids) != req.ext_state.asked.logprobs.item.length:
         return "this model expands its images in the scheduler, where scoring cannot follow them"
-    length = len(req.origin_input_ids) + 1
-    limit = Runtime.current.capabilities.max_scored_tokens + 1
-    return (
-        f"an item has {length} tokens, and this server scores {limit}" if length > limit else None
-    )
+    fed, most = len(req.origin_input_ids), Runtime.current.capabilities.max_scored_tokens
+    return f"an item has {fed + 1} tokens, and the limit is {most + 1}" if fed > most else None
 
 
 def _accept(req: Req) -> str | None:
-    runtime, asked = Runtime.current, req.ext_state.asked
+    runtime, served, asked = Runtime.current, Runtime.current.capabilities, req.ext_state.asked
     if asked.remasking is not None:
         return f"{asked.remasking.first_key} needs --dllm-algorithm Remasking"
-    if asked.budget and (refusal := thinking.accept(req, runtime.capabilities.budget_conflict)):
+    if asked.budget and (refusal := thinking.accept(req, served.budget_conflict)):
         return refusal
     if req.ext_state.is_item and asked.logprobs.item.pack:
         req.skip_radix_cache_insert = True
     elif req.ext_state.is_item:
         req.ext_state.shared = asked.logprobs.start
-    if asked.logprobs and (
-        refusal := logprob_owner.decide(req, asked.logprobs, runtime.capabilities)
-    ):
+    if asked.logprobs and (refusal := logprob_owner.decide(req, asked.logprobs, served)):
         return refusal
-    return guidance.accept(req, runtime.scheduler, runtime.capabilities) if asked.guidance else None
+    return guidance.accept(req, runtime.scheduler, served) if asked.guidance else None
 
 
 def _accept_diffusion(req: Req) -> str | None:

@@ -10,8 +10,7 @@ from sglang_ext.srt.compat.api import LogprobResult, ScheduleBatch, Scheduler
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.scheduler.logprobs import lm_head, prompt_logprobs
 from sglang_ext.srt.managers.scheduler.req_state import logprobs_of, wanted_from
-from sglang_ext.srt.managers.scheduler.runtime import Runtime
-from sglang_ext.srt.managers.scheduler.step import Step
+from sglang_ext.srt.managers.scheduler.runtime import Runtime, Step
 
 
 def prepare_prefill(original: Original, batch: ScheduleBatch) -> None:
@@ -61,12 +60,9 @@ def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[Log
     others = step.plan.negatives.pair(states) if step.plan.negatives else None
 
     owner = get_logits.__self__
-    linear = others is None or not owner.final_logit_softcapping
-    if (
-        linear
-        and not (prompts.shares_batch or step.deterministic)
-        and lm_head.is_fusable(owner, head)
-    ):
+    mixes_capped = others is not None and owner.final_logit_softcapping
+    needs_logits = mixes_capped or prompts.shares_batch or step.deterministic
+    if not needs_logits and lm_head.is_fusable(owner, head):
         step.add(prompt_logprobs.score_fused(groups, states, others, owner, head))
         sampled = states[call["sample_indices"]]
         return LogprobResult(), get_logits(sampled, head, metadata, use_logits_buffer=False)

@@ -6,16 +6,11 @@ from torch import Tensor
 
 from sglang_ext.srt.compat.api import LogitsProcessorOutput, Sampler, finish_logits, is_all_greedy
 from sglang_ext.srt.hooks import Original
-from sglang_ext.srt.managers.scheduler.runtime import Runtime
-from sglang_ext.srt.managers.scheduler.step import Step
+from sglang_ext.srt.managers.scheduler.runtime import Runtime, Step
 
 
 def guide(
-    original: Original,
-    runner: Any,
-    output: LogitsProcessorOutput,
-    forward_batch: Any,
-    **kwargs: Any,
+    original: Original, runner: Any, output: Any, forward_batch: Any, **kwargs: Any
 ) -> Tensor:
     if (step := Step.current) is not None:
         step.input_ids = forward_batch.input_ids

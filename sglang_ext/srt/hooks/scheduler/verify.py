@@ -12,8 +12,7 @@ from sglang_ext.srt.compat.api import LogitsProcessorOutput, ScheduleBatch, Sche
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.layers.logprobs.scan.records import Accepted
 from sglang_ext.srt.layers.thinking import DraftTree
-from sglang_ext.srt.managers.scheduler.runtime import Runtime
-from sglang_ext.srt.managers.scheduler.step import Step
+from sglang_ext.srt.managers.scheduler.runtime import Runtime, Step
 from sglang_ext.srt.managers.scheduler.thinking import Budgets
 
 

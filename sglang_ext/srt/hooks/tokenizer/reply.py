@@ -9,12 +9,7 @@ from sglang_ext.srt.compat.api import ReqState, TokenizerManager, new_output_ids
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import RESULT_KEY
 from sglang_ext.srt.managers.tokenizer import json_pieces
-from sglang_ext.srt.managers.tokenizer.reply import (
-    arrays,
-    forced_closes,
-    lists,
-    openai_logprobs,
-)
+from sglang_ext.srt.managers.tokenizer.reply import arrays, forced_closes, lists, openai_logprobs
 from sglang_ext.srt.managers.tokenizer.req_state import NO_KEYS, ParsedKeys, received
 from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
@@ -64,12 +59,7 @@ def _fail_if_ignored(manager: TokenizerManager, recv_obj: Any, row: int, asked: 
 
 
 def annotate(
-    original: Original,
-    manager: TokenizerManager,
-    meta_info: dict[str, Any],
-    state: ReqState,
-    *args: Any,
-    **kwargs: Any,
+    original: Original, manager: Any, meta_info: Any, state: ReqState, *args: Any, **kwargs: Any
 ) -> None:
     original(manager, meta_info, state, *args, **kwargs)
     if (held := getattr(state, "ext_received", None)) is None:

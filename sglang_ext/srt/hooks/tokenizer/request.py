@@ -3,22 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from sglang_ext.api import params
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
 from sglang_ext.srt.hooks import Original
 from sglang_ext.srt.managers.io_struct import REQUEST_KEY
 from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
-from sglang_ext.srt.managers.tokenizer.req_state import ParsedKeys
 from sglang_ext.srt.managers.tokenizer.request import candidate_rows, keys, message, validation
 from sglang_ext.srt.managers.tokenizer.scoring.service import ScoringService
 
 
 def attach_scorer(
-    original: Original,
-    templates: Any,
-    tokenizer_manager: TokenizerManager,
-    *args: Any,
-    **kwargs: Any,
+    original: Original, templates: Any, tokenizer_manager: Any, *args: Any, **kwargs: Any
 ) -> None:
     original(templates, tokenizer_manager, *args, **kwargs)
     tokenizer_manager.ext_encoder = ItemEncoder(tokenizer_manager, templates)
@@ -71,19 +65,7 @@ def tokenized(
                 token_type_ids = token_type_ids + [0] * (len(input_ids) - len(token_type_ids))
         obj.logprob_start_len = prompt.message.logprobs.start
     request = original(manager, obj, input_text, input_ids, input_embeds, mm_inputs, token_type_ids)
-    if isinstance(obj, GenerateReqInput) and (parsed := _parse(obj, request, manager)):
+    if isinstance(obj, GenerateReqInput) and (parsed := message.parse(obj, request, manager)):
         obj.ext_keys, custom = parsed, request.sampling_params.custom_params or {}
         request.sampling_params.custom_params = custom | {REQUEST_KEY: parsed.message.encode()}
     return request
-
-
-def _parse(obj: GenerateReqInput, request: Any, manager: TokenizerManager) -> ParsedKeys | None:
-    """Return None for a request that uses none of our features."""
-    if obj.ext_prompt:  # a scoring call has checked its own fields
-        return ParsedKeys(message=obj.ext_prompt.message)
-    given, route = params.parse(request.sampling_params.custom_params), obj.ext_route
-    validation.check_request(obj, request, given, manager.model_config)
-    rows = candidate_rows.resolve(obj, request, manager.model_config)
-    if given is params.DEFAULTS and not request.return_logprob and not route.budget_tokens:
-        return None
-    return ParsedKeys(given, message.build(given, route, rows, request, manager), rows)

@@ -95,7 +95,7 @@ async def handle_responses(
         tools = serving._response_tools_to_chat_tools(request) if has_negative else None
         chat = ChatOptions(tools or None, request.chat_template_kwargs)
         info.keys = keys.gather(None, raw_request, manager.ext_encoder, chat)
-        params.parse(info.keys)  # a stream's status is sent before its prompt is tokenized
+        params.parse_keys(info.keys)  # a stream's status is sent before its prompt is tokenized
     except ValueError as error:
         return serving.create_error_response(str(error))
     info.openai, info.has_meta_info, info.chat = True, False, request
@@ -132,10 +132,7 @@ def completion_logprobs(original: Original, **lists: Any) -> Any:
 
 
 def chat_logprobs(
-    original: Original,
-    serving: Any,
-    output_token_logprobs: list[Any],
-    output_top_logprobs: list[Any] | None,
+    original: Original, serving: Any, output_token_logprobs: Any, output_top_logprobs: Any
 ) -> list[Any]:
     lists = output_token_logprobs, output_top_logprobs
     shown = original(serving, *lists)

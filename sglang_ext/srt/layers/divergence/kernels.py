@@ -93,7 +93,7 @@ def sweep_both(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Fill `sums` [splits, 4, 2, N] (see `passes.py`) for a block of rows. `factors` is [2, N]."""
+    """Fill `sums` [splits, 4, 2, N] (see `fused.py`) for a block of rows. `factors` is [2, N]."""
     PART: tl.constexpr = BLOCK_N // PARTS
     first_row, split = place_in_band(tl.program_id(0), rows, splits, BAND, BLOCK_M)
     row = first_row + tl.arange(0, BLOCK_M)

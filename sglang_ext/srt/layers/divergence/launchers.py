@@ -24,10 +24,8 @@ def sweep(student: Side, teacher: Side) -> Tensor:
     row_blocks = ceil_div(rows, tiles["BLOCK_M"])
     splits = operands.balanced_splits(row_blocks, ceil_div(vocab, tiles["BLOCK_N"]), processors)
     sums = student.factor.new_empty(splits, 4, 2, rows)
-    sides, factors = (
-        (_dense(student), _dense(teacher)),
-        torch.stack([student.factor, teacher.factor]),
-    )
+    sides = _dense(student), _dense(teacher)
+    factors = torch.stack([student.factor, teacher.factor])
     heads, settings = operands.arguments(tiles, *sides), operands.settings(tiles, *sides)
     launch = kernels.sweep_both[(row_blocks * splits,)]
     launch(*heads, factors, sums, rows, vocab, splits, **settings)

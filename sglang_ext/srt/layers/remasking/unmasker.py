@@ -32,10 +32,11 @@ class Unmasker:
         `tokens` in place, and returns int32 [B, L, 2]: the token that this call fixed, or -1, and
         the bits of its float32 logprob.
         """
-        if (tokens.shape, tokens.dtype) != (
-            masked.shape,
-            torch.int64,
-        ) or not tokens.is_contiguous():
+        if (
+            tokens.shape != masked.shape
+            or tokens.dtype != torch.int64
+            or not tokens.is_contiguous()
+        ):
             raise ValueError("tokens must be contiguous int64, of the shape of masked")
         if not self._requests:
             return tokens.new_empty(*tokens.shape, 2, dtype=torch.int32)

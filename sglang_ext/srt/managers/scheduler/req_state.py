@@ -113,8 +113,8 @@ class ExtState:
         if (logprobs := self.logprobs) is not None:
             if (scores := logprobs.prompt) is not None and scores.filled == len(scores.positions):
                 arrays = scores.arrays | {"token_ids": scores.token_ids}
-                version, *others = logprobs.weight_versions
-                version = None if others else version
+                versions = logprobs.weight_versions
+                version = min(versions) if len(versions) == 1 else None
                 prompt = io_struct.PromptResult(scores.first_id, arrays, version, scores.packed)
                 logprobs.prompt = None
             if logprobs.output is not None:

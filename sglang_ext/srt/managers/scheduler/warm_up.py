@@ -21,7 +21,7 @@ _CAUSE = "this server, whose kernels for it failed at the start (see its log)"
 @torch.no_grad()
 def run(runtime: Runtime) -> None:
     scheduler, served, device = runtime.scheduler, runtime.capabilities, runtime.device
-    vocab_size = scheduler.model_config.vocab_size
+    vocab_size, budgets = scheduler.model_config.vocab_size, runtime.budgets
     speculative = not scheduler.spec_algorithm.is_none()
     nodes = get_spec().speculative_num_draft_tokens if speculative else None
 
@@ -33,14 +33,9 @@ def run(runtime: Runtime) -> None:
     features = {
         "logprob_conflict": (logprobs, "Scoring and logprob arrays are off"),
         "guidance_conflict": (lambda: guidance.warm_up(vocab_size, device), "Guidance is off"),
-        "budget_conflict": (
-            lambda: runtime.budgets.warm_up(vocab_size, nodes),
-            "Thinking budgets are off",
-        ),
+        "budget_conflict": (lambda: budgets.warm_up(vocab_size, nodes), "Thinking budgets are off"),
     }
-    conflicts = {
-        name: getattr(served, name) or _failure(*feature) for name, feature in features.items()
-    }
+    conflicts = {name: getattr(served, name) or _failure(*x) for name, x in features.items()}
     runtime.capabilities = dataclasses.replace(served, **_on_any_rank(conflicts))
     packing = runtime.packing
     cause = packing.conflict or _failure(packing.warm_up, "Short items are not packed")

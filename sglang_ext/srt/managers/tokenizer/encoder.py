@@ -57,10 +57,8 @@ class ItemEncoder:
                 context = context if type(context := item.get("context")) is str else ""
                 # A lone surrogate would fail the whole batch. Its item is refused later.
                 whole = (context + continuation).encode(errors="replace")
-                if (
-                    len(whole) < self.most_bytes
-                    and (total := total + len(whole)) <= limits.MAX_TOKENS
-                ):
+                total += len(whole) * (fits := len(whole) < self.most_bytes)
+                if fits and total <= limits.MAX_TOKENS:
                     texts += [(text := whole.decode()), text[: len(context)].rstrip()]
         if not texts:
             return self
@@ -80,7 +78,8 @@ class ItemEncoder:
             if not request.tokenize_only:
                 self._check_size(context, continuation, *filter(None, options))
             if type(continuation) is list:
-                return self._conversation(list(context), continuation, options, request)
+                before_turns = context if type(context) is list else []
+                return self._conversation(before_turns, continuation, options, request)
             head = self._context(context, options)
             before, after = (array("q", ids) for ids in self._join(head, continuation))
             images = images or head.images
@@ -172,9 +171,7 @@ class ItemEncoder:
         if len(ids):
             return ids
         if self._start_token is None:
-            raise ValueError(
-                "the context is empty, and the model has no BOS or EOS token to stand in"
-            )
+            raise ValueError("the context is empty, and the model has no BOS or EOS to stand in")
         return array("q", [self._start_token])
 
     @cached_property

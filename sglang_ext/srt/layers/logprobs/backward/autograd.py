@@ -109,7 +109,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, of_values: Tensor, _: object) -> Any:
         values, integers, norms, *tensors = ctx.saved_tensors
         needs = list(ctx.needs_input_grad[2:5])
-        flat = [values, integers, norms], of_values, needs, tensors, *ctx.options
+        flat: Any = [values, integers, norms], of_values, needs, tensors, *ctx.options
         found = _backward_op(*flat) if ctx.shard is None else _backward(*flat, shard=ctx.shard)
         each = iter(found)
         return tuple([next(each) if need else None for need in ctx.needs_input_grad])

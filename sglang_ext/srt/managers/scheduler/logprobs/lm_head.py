@@ -54,7 +54,7 @@ def warm_up(model: nn.Module) -> None:
 
 
 def describe(model: nn.Module, capabilities: Capabilities) -> str:
-    """The path that prompt logprobs take."""
+    """Return the path that prompt logprobs take."""
     if capabilities.logprob_conflict:
         return f"SGLang's lists, because of {capabilities.logprob_conflict}"
     if capabilities.deterministic:
@@ -66,9 +66,7 @@ def describe(model: nn.Module, capabilities: Capabilities) -> str:
             "SGLang's chunks, because of LoRA, quantisation, DP attention, --lm-head-vp-size or an "
             "overridden head"
         )
-    return "fused, in " + (
-        "Triton" if chunks.runs_kernels(found[1], found[1]) else "blocked PyTorch"
-    )
+    return f"fused, in {'Triton' if chunks.runs_kernels(found[1], found[1]) else 'blocked PyTorch'}"
 
 
 def _fusable_head(model: nn.Module) -> tuple[LogitsProcessor, Tensor] | None:

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,14 +58,15 @@ class Group:
         self.rows = np.concatenate([span.rows for span in spans])
         targets = np.concatenate([span.scores.token_ids[span.place] for span in spans])
         self.row_indices, self.targets = to_device(np.stack([self.rows, targets]), device)
-        each = np.clip(
-            [s.asked.prompt_temperature for s in spans], MIN_TEMPERATURE, MAX_TEMPERATURE
-        )
-        self.temperatures = to_device(
-            each.astype("f4").repeat([len(s.rows) for s in spans]), device
-        )
+        each = np.repeat([s.asked.prompt_temperature for s in spans], [len(s.rows) for s in spans])
+        each = each.clip(MIN_TEMPERATURE, MAX_TEMPERATURE).astype(np.float32)
+        self.temperatures = to_device(each, device)
         candidates = np.concatenate([span.candidate_ids() for span in spans])
         self.candidate_ids = to_device(candidates, device).long() if candidates.size else None
+
+    def empty(self) -> Logprobs:
+        candidates = None if self.candidate_ids is None else self.candidate_ids.shape[1]
+        return Logprobs.empty(len(self.rows), self.wanted, candidates, self.targets.device)
 
     def result(self, out: Logprobs) -> Result:
         parts = out._asdict()
@@ -122,20 +122,14 @@ class PromptLogprobs:
                 # After a retraction, it may take its whole prompt from the prefix cache.
                 rows.req.ext_state.logprobs.start = -1
 
-    @classmethod
-    def of(cls, batch: ScheduleBatch, ours: list[PromptRows]) -> "PromptLogprobs | None":
-        return cls(batch, ours) if ours else None
-
     def _add(self, rows: PromptRows, vocab_size: int) -> None:
         req, first_row, first_position, size = rows
         state, ours = req.ext_state, req.ext_state.logprobs
         scores = ours.prompt = ours.prompt or _empty_scores(req, ours.asked, vocab_size)
         place = slice(*scores.positions.searchsorted([first_position, first_position + size]))
         if place.start < place.stop:
-            asked = ours.asked
-            span = Span(
-                asked, scores, place, scores.positions[place] + (first_row - first_position)
-            )
+            asked, shift = ours.asked, first_row - first_position
+            span = Span(asked, scores, place, scores.positions[place] + shift)
             wanted = Wanted(asked.top_k, asked.entropy, asked.ranks)
             if asked.vllm_top_k is not None:
                 wanted = Wanted(max(asked.top_k, asked.vllm_top_k), asked.entropy, True)
@@ -186,14 +180,10 @@ class ChunkReader:
     """Stands in for SGLang's `get_logits_fn`, and scores each chunk of logits that it makes."""
 
     def __init__(
-        self,
-        groups: list[Group],
-        others: Others | None,
-        get_logits: Callable[..., Tensor],
-        exact: bool,
+        self, groups: list[Group], others: Others | None, get_logits: Any, exact: bool
     ) -> None:
         self.others, self.get_logits, self.exact, self.next_row = others, get_logits, exact, 0
-        self.filled = [(group, _empty_result(group)) for group in groups]
+        self.filled = [(group, group.empty()) for group in groups]
 
     def __call__(self, states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         logits = self.get_logits(states, *args, **kwargs)
@@ -206,22 +196,14 @@ class ChunkReader:
             mixed = mix(logits, mixed, scales[:, None], out=mixed)
         for group, out in self.filled:
             span = slice(*(bisect.bisect_left(group.rows, row) for row in (first, self.next_row)))
-            chunks.score_logits(
-                mixed if group.guided else logits, group.row_indices[span] - first,
-                group.targets[span],
-                group.temperatures[span],
-                None if group.candidate_ids is None else group.candidate_ids[span],
-                out.rows(span), exact=self.exact,
-            )  # fmt: skip
+            ids = None if group.candidate_ids is None else group.candidate_ids[span]
+            asked = group.targets[span], group.temperatures[span], ids
+            source, rows = mixed if group.guided else logits, group.row_indices[span] - first
+            chunks.score_logits(source, rows, *asked, out.rows(span), exact=self.exact)
         return logits
 
     def results(self) -> list[Result]:
         return [group.result(out) for group, out in self.filled]
-
-
-def _empty_result(group: Group) -> Logprobs:
-    candidates = None if group.candidate_ids is None else group.candidate_ids.shape[1]
-    return Logprobs.empty(len(group.rows), group.wanted, candidates, group.targets.device)
 
 
 def without_rows(metadata: LogitsMetadata) -> LogitsMetadata:

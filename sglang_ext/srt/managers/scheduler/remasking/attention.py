@@ -45,18 +45,12 @@ class BlockAttention(api.TorchNativeAttnBackend):
         return 1
 
     def forward_extend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: Any,
-        forward_batch: Any,
-        save_kv_cache: bool = True,
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
     ) -> Tensor:
-        """Return the attention. All rows store KV first, so each sees its request's earlier rows."""
+        """All rows store their keys and values first, so each sees its request's earlier rows."""
         if save_kv_cache:
-            api.store_kv(self, layer, forward_batch.out_cache_loc, k, v)
-        slots, lengths = forward_batch.req_pool_indices, forward_batch.seq_lens
+            api.store_kv(self, layer, batch.out_cache_loc, k, v)
+        slots, lengths = batch.req_pool_indices, batch.seq_lens
         blocks = q.reshape(len(slots), -1, layer.tp_q_head_num, layer.qk_head_dim)
         cache = *api.cached_kv(self, layer), self.req_to_token_pool.req_to_token
         attended = attend_cached(blocks, *cache, slots, lengths, layer.scaling, self.invariant)

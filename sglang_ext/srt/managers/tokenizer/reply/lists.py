@@ -11,12 +11,7 @@ import numpy as np
 from sglang_ext.api.wire import finite
 from sglang_ext.srt.compat.api import ReqState, TokenizerManager
 from sglang_ext.srt.managers.tokenizer.json_pieces import LazyList, row_slices
-from sglang_ext.srt.managers.tokenizer.reply.arrays import (
-    Arrays,
-    output_from,
-    prompt_of,
-    shape_of,
-)
+from sglang_ext.srt.managers.tokenizer.reply.arrays import Arrays, output_from, prompt_of, shape_of
 from sglang_ext.srt.managers.tokenizer.req_state import received
 from sglang_ext.srt.managers.tokenizer.spelling import spelling_of
 
@@ -124,7 +119,6 @@ def trim_echo(meta_info: dict[str, Any], state: ReqState) -> None:
     if state.obj.sampling_params.get("max_new_tokens") == 0:
         meta_info["output_token_logprobs"], meta_info["output_top_logprobs"] = [], []
         meta_info["output_token_logprobs_length"] = 0
-    for name in (
-        ("input_top_logprobs", "output_top_logprobs") if state.obj.ext_route.hides_top else ()
-    ):
-        meta_info[name] = [row and [] for row in meta_info.get(name, ())]
+    if state.obj.ext_route.hides_top:
+        for name in "input_top_logprobs", "output_top_logprobs":
+            meta_info[name] = [row and [] for row in meta_info.get(name, ())]

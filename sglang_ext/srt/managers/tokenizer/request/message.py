@@ -1,29 +1,32 @@
 """A generation request's keys, as the message that the scheduler reads."""
 
-from sglang_ext.api.params import DIFFUSION_KEYS, Params
-from sglang_ext.srt.compat.api import TokenizedGenerateReqInput, TokenizerManager
+from sglang_ext.api.params import DEFAULTS, DIFFUSION_KEYS, Params, parse_keys
+from sglang_ext.srt.compat.api import GenerateReqInput, TokenizedGenerateReqInput, TokenizerManager
 from sglang_ext.srt.managers import io_struct
 from sglang_ext.srt.managers.io_struct import ExtRequest, LogprobRequest
-from sglang_ext.srt.managers.tokenizer.req_state import RouteInfo, Rows
-from sglang_ext.srt.managers.tokenizer.request import guidance, thinking, validation
+from sglang_ext.srt.managers.tokenizer.req_state import ParsedKeys, RouteInfo, Rows
+from sglang_ext.srt.managers.tokenizer.request import candidate_rows, guidance, thinking, validation
 
 
-def build(
-    params: Params,
-    route: RouteInfo,
-    rows: Rows | None,
-    request: TokenizedGenerateReqInput,
-    manager: TokenizerManager,
-) -> ExtRequest:
-    return ExtRequest(
+def parse(
+    obj: GenerateReqInput, request: TokenizedGenerateReqInput, manager: TokenizerManager
+) -> ParsedKeys | None:
+    """Return None for a request that uses none of our features. `request` is `obj`, tokenized."""
+    if obj.ext_prompt:  # a scoring call has checked its own fields
+        return ParsedKeys(message=obj.ext_prompt.message)
+    params, route = parse_keys(request.sampling_params.custom_params), obj.ext_route
+    validation.check_request(obj, request, params, config := manager.model_config)
+    rows = candidate_rows.resolve(obj, request, config)
+    if params is DEFAULTS and not request.return_logprob and not route.budget_tokens:
+        return None
+    message = ExtRequest(
         had_custom_params=request.sampling_params.custom_params is not None,
         logprobs=_logprobs(params, route, rows, request),
-        guidance=guidance.resolve(
-            params, request, manager.ext_encoder, manager.model_config.vocab_size
-        ),
+        guidance=guidance.resolve(params, request, manager.ext_encoder, config.vocab_size),
         budget=thinking.resolve(params, route, request, manager),
         remasking=_remasking(params),
     )
+    return ParsedKeys(params, message, rows)
 
 
 def _logprobs(

@@ -40,7 +40,7 @@ def adapt(request: Any, connection: Request | None, manager: api.TokenizerManage
     custom = keys.merge(request.custom_params, session)
     custom = keys.gather(custom, connection, manager.ext_encoder, chat)
     if request.stream:  # Anthropic's status is sent before the prompt is tokenized
-        params.parse(custom)
+        params.parse_keys(custom)
     request.custom_params = custom or request.custom_params
     info.openai, info.has_meta_info = True, getattr(request, "return_meta_info", False)
     info.completes, info.chat = not is_chat, request if is_chat else None

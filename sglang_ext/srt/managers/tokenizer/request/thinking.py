@@ -3,10 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
+import orjson
 
 from sglang_ext.api.params import THINKING_KEYS, Params, check_ids
 from sglang_ext.srt.compat import api
@@ -14,8 +16,9 @@ from sglang_ext.srt.compat.api import TokenizedGenerateReqInput, TokenizerManage
 from sglang_ext.srt.layers.thinking import Rules, State
 from sglang_ext.srt.layers.thinking.rules import CLOSED
 from sglang_ext.srt.managers.io_struct import BudgetRequest
+from sglang_ext.srt.managers.tokenizer.chats import ChatOptions
+from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
 from sglang_ext.srt.managers.tokenizer.req_state import RouteInfo
-from sglang_ext.srt.managers.tokenizer.request import open_turn
 
 logger = logging.getLogger(__name__)
 _UNLIMITED, _ANTHROPIC = 2**31, "thinking.budget_tokens"
@@ -57,9 +60,9 @@ def _start(
     if (sampling.beam_width or 1) > 1 or request.session_params is not None:
         name = "beam_width" if request.session_params is None else "session_params"
         raise ValueError(f"{key} cannot be combined with {name}")
-    prompt, prefill = request.input_ids or (), open_turn.prefill(route.chat)
+    prompt, prefill = request.input_ids or (), _prefill(route.chat)
     if route.chat is not None:
-        prompt = open_turn.tokens(prompt, route.chat, markers.encoder)
+        prompt = _open_turn(prompt, route.chat, markers.encoder)
     state = rules.after_prompt(prompt)
     is_over = state is not None and state.spent == CLOSED and prefill is not None
     assumed_open = request.require_reasoning and markers.detector is not None
@@ -151,3 +154,29 @@ def _detector(parser: str, manager: TokenizerManager) -> Any:
 
 def _find(ids: Sequence[int], part: Sequence[int]) -> int:
     return next((at for at in range(len(ids)) if ids[at : at + len(part)] == part), -1)
+
+
+def _prefill(request: Any) -> str | None:
+    """Return the text of the assistant's message that the request continues, if any."""
+    if not getattr(request, "continue_final_message", False):
+        return None
+    last = request.messages[-1]
+    return last.content if last.role == "assistant" and isinstance(last.content, str) else None
+
+
+def _open_turn(prompt: Sequence[int], request: Any, encoder: ItemEncoder) -> Sequence[int]:
+    """Return what the template writes after the last message, and the prefill."""
+    try:
+        header = _header_length(encoder, orjson.dumps(request.chat_template_kwargs))
+    except (ValueError, TypeError):  # this template takes no lone question
+        return prompt
+    length = header + len(encoder.texts.plain(_prefill(request) or ""))
+    return prompt[max(0, len(prompt) - length) :]
+
+
+@lru_cache(maxsize=32)
+def _header_length(encoder: ItemEncoder, template_kwargs: bytes) -> int:
+    """The prompts of two different questions end alike."""
+    options = ChatOptions(None, orjson.loads(template_kwargs))
+    prompts = (encoder.prompt([{"role": "user", "content": text}], options) for text in "xy")
+    return len(commonprefix([ids[::-1].tolist() for ids in prompts]))

@@ -120,8 +120,8 @@ def _read_extras(call: Call, index: int, item: Item, runs: Runs, encoder: ItemEn
     if item.negative_context is not None and call.options.guidance_scale != 1:
         try:
             call.negatives[index] = negative = encoder.negative(item, call.options)
-            if cause := unknown_token(negative, vocab_size):
-                raise ItemError(cause, Code.UNKNOWN_TOKEN)
+            if unknown := unknown_token(negative, vocab_size):
+                raise ItemError(unknown, Code.UNKNOWN_TOKEN)
             LengthLimit.of(encoder.manager).check(len(negative) + sum(map(len, runs[1:])))
         except ValueError as error:
             code = error.code if isinstance(error, ItemError) else Code.INVALID

@@ -29,7 +29,7 @@ async def answer(request: Request, carried: str | None = None) -> Response:
     """The call is the request's body, unless it came `carried` in a field of `/generate`."""
     scorer = http_server.get_global_state().tokenizer_manager.ext_scorer
     size = len(carried) if carried else int(request.headers.get("content-length", MAX_BODY_BYTES))
-    refuse = scorer.route.create_error_response
+    refuse = scorer.dispatcher.route.create_error_response
     async with AsyncExitStack() as held, scorer.body_bytes.take(size):
         body = bytearray(carried or "", "utf-8", "surrogatepass")
         if carried is None:

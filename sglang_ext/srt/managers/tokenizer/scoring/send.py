@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import aclosing
 from functools import cached_property
 from typing import Any
@@ -12,15 +12,19 @@ import fastapi
 import numpy as np
 
 from sglang_ext.api.errors import Code, ItemError
-from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import GenerateReqInput, TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.io_struct import PACK_LIMITS_KEY, PackLimits, PromptResult
 from sglang_ext.srt.managers.tokenizer.req_state import ScoredPrompt
+from sglang_ext.srt.managers.tokenizer.scoring import write
 from sglang_ext.srt.managers.tokenizer.scoring.call import Call
 from sglang_ext.srt.managers.tokenizer.scoring.hidden_states import Inbox
 from sglang_ext.srt.managers.tokenizer.scoring.packs import LONG_ROOT, Pack
 from sglang_ext.srt.managers.tokenizer.scoring.plan import Request, chunk_tokens, queue_size
 from sglang_ext.srt.managers.tokenizer.scoring.prompts import PromptBuilder
 from sglang_ext.srt.managers.tokenizer.scoring.semaphore import WeightedSemaphore
+
+Connection = fastapi.Request | None
 
 # For each call and replica: enough to keep it busy, while other clients get a turn in its queue.
 _BATCHES_IN_FLIGHT, _PACKS_IN_FLIGHT = 16, 32
@@ -35,7 +39,8 @@ _SAMPLING = {"max_new_tokens": 0, "temperature": 0, "custom_params": None, "beam
 class Dispatcher:
     """The way to SGLang that all calls share, and the bounds on what is under way."""
 
-    def __init__(self, manager: TokenizerManager) -> None:
+    def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
+        self.route = api.OpenAIServingCompletion(manager, templates)
         self.manager, self.queue_places = manager, WeightedSemaphore(queue_size())
         self.image_places = asyncio.Semaphore(_IMAGE_ITEMS_IN_FLIGHT * self.replicas)
         chunks = _PACKED_CHUNKS_IN_FLIGHT * self.replicas
@@ -57,36 +62,23 @@ class Dispatcher:
             self.limits = min(PackLimits(*state.get(PACK_LIMITS_KEY, ())) for state in states)
         return self.limits
 
-    async def generate(self, obj: GenerateReqInput, connection: fastapi.Request | None) -> int:
+    async def generate(self, obj: GenerateReqInput, connection: Connection) -> int:
         """Wait for a request's end, and return how many of its tokens were cached."""
         async with aclosing(self.manager.generate_request(obj, connection)) as stream:
             [replies] = [reply async for reply in stream]
-        return sum(
-            x["meta_info"]["cached_tokens"] for x in ([replies] if obj.is_single else replies)
-        )
+        each = [replies] if obj.is_single else replies
+        return sum(reply["meta_info"]["cached_tokens"] for reply in each)
 
 
 class Sender:
-    """Sends one call's requests, and hands `store` each valid result with its items."""
+    """Sends one call's requests, and stores each valid result on the call."""
 
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        call: Call,
-        lora_path: str | None,
-        connection: fastapi.Request | None,
-        store: Callable[[list[int], PromptResult], None],
-    ) -> None:
-        self.dispatcher, self.call, self.connection, self.store = (
-            dispatcher,
-            call,
-            connection,
-            store,
-        )
+    def __init__(self, dispatcher: Dispatcher, call: Call, connection: Connection) -> None:
+        self.dispatcher, self.call, self.connection = dispatcher, call, connection
         self.prompts = PromptBuilder(call, dispatcher.manager.ext_encoder)
-        self.fields = {"lora_path": lora_path} | call.options.model_dump(
-            include={"cache_salt", "priority", "routed_dp_rank"}
-        )
+        self.fields = call.options.model_dump(include={"cache_salt", "priority", "routed_dp_rank"})
+        adapter = call.options.model or "", call.options.lora_path
+        self.fields["lora_path"] = dispatcher.route._resolve_lora_path(*adapter)
         self.replicas = dispatcher.replicas if call.options.routed_dp_rank is None else 1
         self.priming: dict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.primed: set[Hashable] = set()
@@ -117,7 +109,7 @@ class Sender:
             prompts = [self.prompts.of_item(index) for index in request.items]
             for index, result in zip(request.items, await self._run(prompts, request), strict=True):
                 if result.weight_version is not None:
-                    self.store([index], result)
+                    write.store(self.call, [index], result)
         except fastapi.HTTPException:
             raise
         except refusals as error:
@@ -139,7 +131,7 @@ class Sender:
             [result] = await self._run([self.prompts.of_pack(pack)], request)
         if result.packed:
             self.call.cached_tokens += saved
-            self.store(request.items, result)
+            write.store(self.call, request.items, result)
         else:
             self.may_pack, self.dispatcher.limits = False, None
 
@@ -150,8 +142,8 @@ class Sender:
             for index in request.items:
                 await self._score(Request([index], request.replica))
         else:
-            known = isinstance(error, ItemError)
-            self.call.fail(request.items[0], error if known else ItemError(str(error)[:500], code))
+            error = error if isinstance(error, ItemError) else ItemError(str(error)[:500], code)
+            self.call.fail(request.items[0], error)
 
     async def _run(self, prompts: list[ScoredPrompt], request: Request) -> list[PromptResult]:
         dispatcher, options = self.dispatcher, self.call.options

@@ -3,13 +3,12 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from functools import partial
 from typing import Any
 
 from fastapi import Request
 
 from sglang_ext.api.limits import MAX_BODY_BYTES
-from sglang_ext.srt.compat.api import OpenAIServingCompletion, TemplateManager, TokenizerManager
+from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.io_struct import PackLimits
 from sglang_ext.srt.managers.tokenizer.scoring import packs, write
 from sglang_ext.srt.managers.tokenizer.scoring.plan import plan
@@ -25,8 +24,7 @@ class ScoringService:
     """Serves `POST /v1/logprobs` and `score`. A tokenizer manager holds it as `ext_scorer`."""
 
     def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
-        self.manager, self.dispatcher = manager, Dispatcher(manager)
-        self.route = OpenAIServingCompletion(manager, templates)
+        self.manager, self.dispatcher = manager, Dispatcher(manager, templates)
         self.readers = ThreadPoolExecutor(_READERS)
         self.body_bytes = WeightedSemaphore(MAX_BODY_BYTES)
         self.result_bytes = WeightedSemaphore(_RESULT_BYTES)
@@ -42,8 +40,7 @@ class ScoringService:
         call = await asyncio.wrap_future(self.readers.submit(read, body, self.manager.ext_encoder))
         await held.enter_async_context(self.result_bytes.take(call.reply_bytes))
         options, limits = call.options, PackLimits()
-        lora_path = self.route._resolve_lora_path(options.model or "", options.lora_path)
-        sender = Sender(self.dispatcher, call, lora_path, connection, partial(write.store, call))
+        sender = Sender(self.dispatcher, call, connection)
         if not options.tokenize_only:
             if len(call.results) >= packs.MIN_ITEMS and options.guidance_scale == 1:
                 limits = await self.dispatcher.pack_limits()

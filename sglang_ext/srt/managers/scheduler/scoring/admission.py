@@ -1,18 +1,31 @@
-"""Requests that share a prefix compute it once: all but the first wait until it is cached.
-
-SGLang caches a prefix when its batch is done, so requests of one batch would each compute it.
-"""
+"""Two reasons for which a request waits for a later batch, though it would fit this one."""
 
 from collections.abc import Hashable
 from typing import Any
 
-from sglang_ext.srt.compat.api import Req
+from sglang_ext.srt.compat.api import Req, ScheduleBatch
 
+# The steps that generation gets after each batch with scored items. All ranks count alike.
+_STEPS = 4
 # Below this, computing a prefix again costs less than waiting for another batch.
 MIN_SHARED_TOKENS = 16
 
 
+class Fairness:
+    """Scoring and generation take turns. SGLang prefills first, and scoring only prefills."""
+
+    scored_at = -_STEPS - 1
+
+    def may_score(self, step: int, running: ScheduleBatch | None) -> bool:
+        if 0 < step - self.scored_at <= _STEPS and running is not None:
+            reqs = running.reqs
+            return not any(r.sampling_params.max_new_tokens and not r.finished() for r in reqs)
+        return True
+
+
 class SharedPrefixes:
+    """Of the requests that share a prefix, all but the first wait until it is cached."""
+
     def __init__(self) -> None:
         self.owners: dict[Hashable, Req] = {}
 
