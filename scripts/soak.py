@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import shlex
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
-from bench.servers import launched
+from bench.engines import launched
 
 KINDS = (
     "scoring",
@@ -205,7 +206,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--timeout", type=float, default=300, help="seconds that count as a hang")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(arguments)
-    own = launched(args.model, args.port, f"{FLAGS} {args.flags}", SGLANG_TEST_RETRACT="1")
+    flags = shlex.split(f"{FLAGS} {args.flags}")
+    own = launched(args.model, args.port, flags, SGLANG_TEST_RETRACT="1")
     with nullcontext(args.url) if args.url else own as url:
         problems = asyncio.run(soak(url, args))
     if problems:

@@ -72,19 +72,25 @@ def engine(
     return started
 
 
-@contextmanager
-def server(model: str, stock: bool, **options: Any) -> Iterator[str]:
-    """Yield the URL of a server, once it answers. It runs the caller's checkout of the plugin."""
+def server(model: str, stock: bool, **options: Any) -> AbstractContextManager[str]:
+    """Return a server that runs the caller's checkout of the plugin, as the context of its URL."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = OPTIONS | {"model_path": model, "log_level": "error", "port": port} | options
+    options = OPTIONS | options
     flags = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
         for name, value in options.items()
         if value is not False
     ]
-    command = [sys.executable, "-P", "-m", "sglang.launch_server", *flags]
     env = {"SGLANG_EXT_DISABLE": str(int(stock)), "PYTHONPATH": os.pathsep.join(sys.path)}
+    return launched(model, port, flags, **env)
+
+
+@contextmanager
+def launched(model: str, port: int, flags: list[str], **env: str) -> Iterator[str]:
+    """Yield the URL of a new server, once it answers."""
+    command = [sys.executable, "-P", "-m", "sglang.launch_server", "--model-path", model]
+    command += ["--log-level", "error", "--port", str(port), *flags]
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen(command, env=os.environ | env, start_new_session=True) as process:
         try:
