@@ -32,10 +32,10 @@ def add_command(commands: Any) -> None:
     add("--json", action="store_true", help="print the summary as JSON")
     add("--output", metavar="OUT", help="each row with its tokens' KL: JSON Lines, or OUT.parquet")
     flags.add_output(group, "comparison", "KL")
-    parser.set_defaults(run=run, sglang_flags=[])
+    parser.set_defaults(run=command, sglang_flags=[])
 
 
-def run(args: argparse.Namespace) -> None:
+def command(args: argparse.Namespace) -> None:
     flags.check(args, least_top_k=1)
     source = flags.input_of(args)
     reference = _target(args, args.reference, args.reference_flags)

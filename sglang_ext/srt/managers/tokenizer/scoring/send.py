@@ -67,7 +67,7 @@ class Dispatcher:
         async with aclosing(self.manager.generate_request(obj, connection)) as stream:
             [replies] = [reply async for reply in stream]
         each = [replies] if obj.is_single else replies
-        return sum(reply["meta_info"]["cached_tokens"] for reply in each)
+        return sum(reply["meta_info"].get("cached_tokens", 0) for reply in each)  # none if aborted
 
 
 class Sender:
