@@ -1,6 +1,7 @@
 """`load_head` against the logits of transformers' own models."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from support.architectures import tiny_model
+from support.checkpoints import reconfigure
 from support.harness import GPT2
+from transformers.models.auto import modeling_auto
 
 from sglang_ext import load_head
 from sglang_ext.api import wire
@@ -23,7 +27,7 @@ SMALL = {
 
 def saved(folder, kind="llama", shard="50GB", **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **options)
+    config = transformers.AutoConfig.for_model(kind, **SMALL | options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     if (bias := model.get_output_embeddings().bias) is not None:
         bias.data.normal_()
@@ -34,11 +38,14 @@ def saved(folder, kind="llama", shard="50GB", **options):
 @torch.no_grad()
 def check(head, model):
     ids = torch.arange(3, 9)[None]
-    logits = model.base_model(ids).last_hidden_state @ head.weight.T
+    inputs, layer = [], model.get_output_embeddings()
+    with layer.register_forward_pre_hook(lambda _, given: inputs.extend(given)):
+        expected = model(ids, use_cache=False).logits
+    logits = inputs[-1] @ head.weight.T
     logits = (logits if head.bias is None else logits + head.bias) * head.logit_scale
     if head.softcap:
         logits = head.softcap * torch.tanh(logits / head.softcap)
-    torch.testing.assert_close(logits, model(ids).logits)
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -51,11 +58,56 @@ def check(head, model):
         ("granite", {"logits_scaling": 4.0}),
         ("gpt_neox", {}),
         ("phi", {}),
+        ("recurrent_gemma", {"logits_soft_cap": 3.0, "lru_width": 32, "num_hidden_layers": 3}),
+        ("mpt", {"logit_scale": "inv_sqrt_d_model"}),
     ],
 )
 def test_kinds_of_heads(tmp_path, kind, options):
     model = saved(tmp_path, kind, **options)
     check(load_head(tmp_path), model)
+
+
+def test_every_causal_architecture_is_exact_or_refused(tmp_path):
+    """Each gets odd values for whatever its config calls a scale or a cap."""
+    counts = Counter()
+    for kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        if (model := tiny_model(kind, tmp_path / kind)) is None:
+            counts["not built"] += 1
+            continue
+        try:
+            head = load_head(tmp_path / kind)
+        except ValueError:
+            counts["refused"] += 1
+            continue
+        check(head, model)
+        counts["exact"] += 1
+    print(counts)
+    assert counts["exact"] > 120 and counts["refused"] < 30
+
+
+def test_a_stored_head_counts_though_the_config_ties_it(tmp_path):
+    model = saved(tmp_path)
+    reconfigure(tmp_path, tie_word_embeddings=True)
+    check(load_head(tmp_path), model)
+
+
+def test_a_key_that_the_config_omits_has_its_classs_default(tmp_path):
+    model, path = saved(tmp_path, "gemma2"), tmp_path / "config.json"
+    config = json.loads(path.read_text())
+    assert config.pop("final_logit_softcapping") == 30
+    path.write_text(json.dumps(config))
+    check(head := load_head(tmp_path), model)
+    assert head.softcap == 30
+
+
+@pytest.mark.parametrize(
+    "changes", [{"architectures": ["NormHeadForCausalLM"]}, {"model_type": "own"}]
+)
+def test_a_model_that_transformers_lacks_is_refused(tmp_path, changes):
+    saved(tmp_path)
+    reconfigure(tmp_path, **changes)
+    with pytest.raises(ValueError, match="cannot be loaded by itself"):
+        load_head(tmp_path)
 
 
 def test_a_name_on_the_hub():

@@ -152,4 +152,7 @@ def test_a_route_that_sglang_cannot_import_is_not_hooked(monkeypatch):
     assert plugin.served_hooks(api.FEATURE_HOOKS) == api.FEATURE_HOOKS
     monkeypatch.setitem(sys.modules, "sglang.srt.entrypoints.openai.serving_responses", None)
     left_out = api.FEATURE_HOOKS.items() - plugin.served_hooks(api.FEATURE_HOOKS).items()
-    assert {hook for _, hook in left_out} == {"routes.handle_responses", "routes.response_logprobs"}
+    assert {hook.split(".")[-1] for _, hook in left_out} == {
+        "handle_responses",
+        "response_logprobs",
+    }

@@ -6,6 +6,8 @@ import numpy as np
 
 # A value is a scored token's top entry, candidate or hidden number, and takes up to 8 bytes.
 MAX_ITEMS, MAX_TOKENS, MAX_VALUES, MAX_BODY_BYTES = 2**14, 2**22, 2**26, 2**27
+# For one item: its text under `tokenize_only`, and all its images.
+MAX_TEXT_BYTES, MAX_PIXELS = 2**25, 50_000_000
 _IMAGE_KEYS = "image_data", "image_url"
 # The bytes of an image that weigh as much in a call's body as one token may.
 _IMAGE_BYTES = 16

@@ -141,8 +141,7 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
 
 def unknown_token(ids: np.ndarray, vocab_size: int) -> str | None:
     """Return a message that names the first id outside the vocabulary, if there is one."""
-    # Read as unsigned, a negative id is too large, so one pass checks both ends.
-    if not ids.size or ids.view(f"u{ids.itemsize}").max() < vocab_size:
+    if not ids.size or (ids.min() >= 0 and ids.max() < vocab_size):
         return None
     outside = ids[(ids < 0) | (ids >= vocab_size)]
     return f"token id {outside[0]} is outside the vocabulary, 0 to {vocab_size - 1}"

@@ -1,9 +1,9 @@
 """The body of `POST /v1/logprobs`. The checks that need the model are in `scoring/read.py`."""
 
-import re
 from array import array
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Annotated, Any, Literal, TypeGuard
 
 import msgspec
@@ -12,7 +12,7 @@ from pydantic import Field, PlainValidator, ValidationError, WithJsonSchema
 
 from sglang_ext.api import wire
 from sglang_ext.api.errors import ItemError, TooLarge
-from sglang_ext.api.limits import MAX_ITEMS, MAX_TOKENS
+from sglang_ext.api.limits import MAX_ITEMS, MAX_TEXT_BYTES, MAX_TOKENS
 from sglang_ext.api.params import GuidanceScale, StrictModel, Temperature, describe, first_problem
 
 MAX_TOP_K = 1024
@@ -24,7 +24,10 @@ Part = str | Messages | TokenIds  # a context or a continuation
 _IDS = {"type": "array", "items": {"type": "integer"}}
 _BINARY = {"type": "object", "required": ["dtype", "shape", "data"]}
 _MESSAGES = {"type": "array", "items": {"type": "object", "required": ["role"]}}
-_CANDIDATES = re.compile(rb'"candidate_ids"\s*:\s*\[')
+# What a body may decode to, in numbers: a call's ids and its negative contexts, and its items.
+_MOST_PARTS = 2 * MAX_TOKENS + 128 * MAX_ITEMS
+_PARTS = (b",", 1), (b'"', 1), (b"[", 3), (b"{", 5)
+_Name = Annotated[str, Field(max_length=4096)]
 _PAIR, _NO_IDS = {"context", "continuation"}, array("q")
 
 
@@ -32,28 +35,29 @@ def _any_of(*forms: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": list(forms)})
 
 
-def _ids(value: object, dimensions: int = 1) -> np.ndarray:
-    """Return token ids from lists, a numpy array or an encoded array."""
+def _ids(value: Any, dimensions: int = 1) -> np.ndarray:
+    """Return token ids from lists, a numpy array or an encoded array, in their own integer type."""
     form = "a list of token ids" if dimensions == 1 else "lists of token ids, all of one length"
     if isinstance(value, dict):
         value = wire.decode(value)
     try:
-        if isinstance(value, list | tuple):
-            ids = _row(value) if dimensions == 1 else np.stack([_row(row) for row in value])
-        else:
-            ids = np.asarray(value)
+        if isinstance(value, list | tuple) and dimensions == 2:
+            [width] = set(map(len, value))
+            value = _row(list(chain.from_iterable(value))).reshape(len(value), width)
+        ids = _row(value) if isinstance(value, list | tuple) else np.asarray(value)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"must be {form}") from None
     if ids.ndim != dimensions or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"must be {form}")
-    return np.ascontiguousarray(ids, np.int64)
+    if dimensions == 1 and len(ids) > MAX_TEXT_BYTES // 4:
+        raise ValueError(f"has {len(ids)} ids, and the limit is {MAX_TEXT_BYTES // 4}")
+    return np.ascontiguousarray(ids, np.int64 if dimensions == 1 else None)
 
 
 def _row(values: Sequence[Any]) -> np.ndarray:
-    ids = np.frombuffer(array("q", values), np.int64)
-    if any(isinstance(values[index], bool) for index in np.flatnonzero(ids <= 1)):
+    if bool in map(type, values):
         raise TypeError("a boolean is not a token id")
-    return ids
+    return np.frombuffer(array("q", values), np.int64)
 
 
 def is_messages(value: object) -> TypeGuard[Messages]:
@@ -127,9 +131,9 @@ class ScoreRequest(StrictModel):
     guidance_scale: GuidanceScale = 1.0
     encoding: Literal["json", "base64"] = "json"
     on_error: Literal["raise", "skip"] = "raise"
-    model: str | None = None
-    lora_path: str | None = None
-    cache_salt: str | None = None
+    model: _Name | None = None
+    lora_path: _Name | None = None
+    cache_salt: _Name | None = None
     priority: int | None = Field(None, ge=-(2**63), lt=2**63)
     routed_dp_rank: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -140,14 +144,11 @@ PLAIN_ITEM = Item.model_construct()
 
 
 def decode(body: bytearray) -> object:
-    """Count first: as Python's objects, a body's lists can take twenty times its bytes."""
-    most = MAX_TOKENS + 64 * MAX_ITEMS
-    # An item's negative context may double its ids. Only candidates can be more.
-    if body.count(b"[") + body.count(b"{") > most or (
-        body.count(b",") > 2 * most and not _CANDIDATES.search(body)
-    ):
+    """Count first: as Python's objects, a body's lists can take fifty times its bytes."""
+    if sum(body.count(mark) * cost for mark, cost in _PARTS) > _MOST_PARTS:
         raise TooLarge(
-            f"the call is past its limit of {MAX_TOKENS} tokens, or of {MAX_ITEMS} items"
+            f"the call is past its limit of {MAX_TOKENS} tokens, of {MAX_ITEMS} items, or of "
+            f"{_MOST_PARTS} numbers in JSON"
         )
     try:
         return msgspec.json.decode(body)

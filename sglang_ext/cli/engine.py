@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -77,8 +78,22 @@ def parse_with_sglangs_flags(
     return args
 
 
-class _PassOn(argparse.Action):
+class Once(argparse.Action):
+    """Stores a flag's value. argparse's own action lets a second value replace the first."""
+
     def __call__(self, parser: Any, args: Any, values: Any, name: str | None = None) -> None:
+        if name and self in (given := vars(args).setdefault("given", set())):
+            parser.error(f"{name} takes one value, and is given twice")
+        elif name:
+            given.add(self)
+        self.store(args, values, name)
+
+    def store(self, args: Any, values: Any, name: str | None) -> None:
+        setattr(args, self.dest, values)
+
+
+class _PassOn(Once):
+    def store(self, args: Any, values: Any, name: str | None) -> None:
         values = [values] if isinstance(values, str) else values or []
         args.sglang_flags = [*args.sglang_flags, name, *values]
 
@@ -120,14 +135,21 @@ def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Ite
                 import sglang
 
                 given = ["--model-path", model, "--log-level", "error", *flags]
-                engine = sglang.Engine(server_args=_server_args().prepare_server_args(given))
-        except Exception:
+                args = _server_args().prepare_server_args(given)
+                args.custom_sigquit_handler = _child_failed  # SGLang's own kills this process
+                engine = sglang.Engine(server_args=args)
+        except Exception as error:
             if log:
                 log.seek(0)
-                sys.stderr.write(log.read())
-            raise
+            sys.stderr.write(said := log.read() if log else "")
+            cause = [error, *re.findall(r"^[\w.]*(?:Error|Exception): (.+)", said, re.M)][-1]
+            raise RuntimeError(f"SGLang could not load {model}: {cause}") from error
         stack.callback(engine.shutdown)
         yield engine
+
+
+def _child_failed(*_: object) -> None:
+    raise RuntimeError("one of its processes failed")
 
 
 @contextmanager

@@ -52,16 +52,19 @@ def add_score(parser: argparse.ArgumentParser) -> None:
 
 
 def add_input(parser: argparse.ArgumentParser) -> None:
+    """Call it first: each later flag that takes a value may be given only once."""
+    parser.register("action", None, engine.Once)
     flag = parser.add_argument_group("input").add_argument
     usage = "files, folders or globs of JSON Lines, JSON arrays, Parquet, CSV, TSV or text"
     flag("files", nargs="*", metavar="FILE", help=f"{usage} (default: standard input)")
     flag("--field", action="append", metavar="NAME", help="a column to score; may be repeated")
-    flag("--context-field", metavar="NAME", help="the column that comes before it")
+    flag("--context-field", metavar="NAME", help='the column before it, or "" for none')
     flag("--format", choices=sorted({*files.FORMATS.values()}), help="(default: by the suffix)")
     flag("--encoding", default="utf-8", metavar="NAME", help="if there is no BOM (default: utf-8)")
     flag("--delimiter", type=character, metavar="CHAR", help="of a CSV (default: detected)")
     flag("--skip-lines", type=int, metavar="N", help="above a CSV's header (default: detected)")
-    flag("--no-quotes", action="store_true", help='in a CSV or TSV, " is an ordinary character')
+    usage = 'whether " quotes a cell of a CSV or TSV (default: yes, unless it swallows rows)'
+    flag("--quotes", action=argparse.BooleanOptionalAction, help=usage)
 
 
 def add_connection(group: Any) -> None:
@@ -76,7 +79,7 @@ def add_connection(group: Any) -> None:
 def add_spans(group: Any) -> None:
     """Add the flags that say which tokens are scored, and what they see."""
     flag = group.add_argument
-    usage = "of a conversation (default: all, or the last for chosen and rejected)"
+    usage = "of a conversation (default: all that follow the prompt)"
     flag("--scored-turns", choices=["all", "last"], help=usage)
     flag("--stride", type=int, metavar="N", help="score long items in windows, N tokens apart")
     flag("--window", type=int, metavar="N", help="for --stride (default: the context window)")

@@ -5,12 +5,12 @@ import sys
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from sglang_ext.api.results import Score
 from sglang_ext.api.scoring import parse_request
 from sglang_ext.cli import flags
 from sglang_ext.cli.engine import Target
 from sglang_ext.data.read import Input
 from sglang_ext.data.score import Scoring, scored
+from sglang_ext.data.witness import Witness
 from sglang_ext.data.write import Output, Writing, resume
 from sglang_ext.data.write.html import Page
 from sglang_ext.data.write.terminal import Terminal
@@ -38,7 +38,7 @@ def score(source: Input, target: Target, scoring: Scoring, writing: Writing, tab
     options, fields = resume.as_flags(scoring, source.layout), scoring.call_fields()
     run: dict[str, Any] = {"model": None, "loaded": target.loaded, "options": options}
     with ExitStack() as stack:
-        output = Output(writing, source, Score, totals := ScoreTotals(), stack)
+        output = Output(writing, source, scoring.blank(), totals := ScoreTotals(), stack)
         earlier = output.record or run
         resume.check_options(earlier, options)
         target.check_loaded(earlier["loaded"])
@@ -49,12 +49,13 @@ def score(source: Input, target: Target, scoring: Scoring, writing: Writing, tab
 
         others: list[Writer] = []
         if not writing.output:
-            others.append(Terminal(table, source.layout.error_field, stack))
+            others.append(Terminal(table, output.error_field, stack))
         client = target.connect(earlier["model"], stack)
         if writing.html:
             others.append(Page(writing.html, output, client, stack))
         if output.first:
-            with closing(scored(rows, client, scoring, target.concurrency)) as calls:
+            witness = Witness(output.sample)
+            with closing(scored(rows, client, scoring, witness, target.concurrency)) as calls:
                 output.write(calls, run, client, *others)
         else:
             with suppress(ConnectionError):  # a finished run checks its server, if that is there

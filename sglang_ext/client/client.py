@@ -17,6 +17,7 @@ from sglang_ext.client.windows import Json, Windows
 
 # A server prepares one call of a long list while it computes another.
 _CALLS_IN_FLIGHT = 2
+_PROBE = {"items": [{"context": [0], "continuation": [0]}], "tokenize_only": True}
 
 
 class Client:
@@ -29,6 +30,7 @@ class Client:
         self.backend = (
             Server(target, api_key, retries) if isinstance(target, str) else Engine(target)
         )
+        self.weights = set[str]()  # a label for each server's each set of weights that has scored
 
     async def score(
         self, items: list[Json], stride: int | None = None, window: int | None = None, **fields: Any
@@ -51,8 +53,7 @@ class Client:
 
     def describe(self) -> Json:
         """Return a reply that has the `model` and its `vocabulary`. Nothing is scored."""
-        probe = {"items": [{"context": [0], "continuation": [0]}], "tokenize_only": True}
-        return self.backend.run(self._call(probe))
+        return self.backend.run(self._call(_PROBE))
 
     def window(self, wanted: int | None = None, name: str = "window") -> int:
         """Return the context window, or the shorter one that the option `name` asks for."""
@@ -60,7 +61,8 @@ class Client:
 
     async def windows(self, stride: int | None, window: int | None) -> Windows | None:
         if stride is not None:
-            return Windows(_window(await self.backend.context_len(), window, "window"), stride)
+            length = _window(await self.backend.context_len(), window, "window")
+            return Windows(length, stride, (await self._call(_PROBE))["vocabulary"]["bos"])
         if window is not None:
             raise ValueError("window needs stride")
         return None
@@ -100,6 +102,7 @@ class Client:
     async def _call(self, body: Json) -> Json:
         reply = await self.backend.score(body)
         self.model = self.model or reply["model"]
+        self.weights.update(reply.get("weights", ()))
         if self.same_model:
             check_model(self.model, reply["model"])
         return reply

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import os
+import socket
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -29,6 +30,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30
 # A URL that has never answered is more likely wrong than restarting.
 _FIRST_CONTACT_RETRIES = 3
 _BUSY = 429, 502, 503, 504
+# A call may take any time, but a host that has not acknowledged us for a minute is gone.
+_PROBING = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 9, "TCP_USER_TIMEOUT": 60_000}
 
 # For each URL that has answered: whether it is a router, or None while that is unknown.
 _is_router: dict[str, bool | None] = {}
@@ -121,11 +124,12 @@ class Server:
     async def _request(self, route: str, content: bytes | None = None) -> httpx.Response:
         """Send a GET, or with content a POST, and repeat it while the server is away or busy."""
         method, (_, client), attempt = "GET" if content is None else "POST", _pool(), 0
+        url = self.root + route
         while True:
             pause = min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE)
             try:
                 response = await client.request(
-                    method, self.root + route, content=content, headers=self.headers
+                    method, url, content=content, headers=self.headers, extensions={"trace": _watch}
                 )
             except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
                 raise ConnectionError(f"cannot reach {self.root}: {error}") from error
@@ -143,6 +147,15 @@ class Server:
             if (attempt := attempt + 1) > _FIRST_CONTACT_RETRIES:
                 logger.warning("%s: %s; trying again in %g s", self.root, cause, pause)
             await asyncio.sleep(pause)
+
+
+async def _watch(event: str, info: dict[str, Any]) -> None:
+    """Have the system probe each connection. A transport of our own would ignore $HTTPS_PROXY."""
+    if event == "connection.connect_tcp.complete":
+        connection = info["return_value"].get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in _PROBING.keys() & vars(socket):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _PROBING[name])
 
 
 def _failure(response: httpx.Response) -> Exception:

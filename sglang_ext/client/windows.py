@@ -24,6 +24,7 @@ _ATTEMPTS = 3
 class Windows:
     length: int
     stride: int
+    bos: list[int]  # what the tokenizer puts before a text
 
     def __post_init__(self) -> None:
         if not isinstance(self.stride, int) or not 1 <= self.stride <= self.length:
@@ -84,9 +85,13 @@ class Windows:
             cause = f"has {len(candidates)} lists, for a continuation of {len(positions)} tokens"
             raise ItemError(cause, Code.CANDIDATE_COUNT, "candidate_ids")
         windows, done = [], 0
+        # A model that was trained with a BOS needs one in each window, in place of its first token.
+        lead = len(self.bos) if ids[: self.length][: len(self.bos)].tolist() == self.bos else 0
+        stride = min(self.stride, self.length + 1 - lead)
         for turn in turns(positions):
-            for first, start, stop in spans(turn.start, turn.stop, self.length, self.stride):
-                windows.append({"context": ids[first:start], "continuation": ids[start:stop]})
+            for first, start, stop in spans(turn.start, turn.stop, self.length, stride):
+                context = np.concatenate([ids[:lead], ids[first + lead : start]])
+                windows.append({"context": context, "continuation": ids[start:stop]})
                 if candidates is not None:
                     windows[-1]["candidate_ids"] = candidates[done : done + stop - start]
                 done += stop - start

@@ -9,6 +9,10 @@ from typing import Any
 Fields = dict[str, Any]
 
 
+class JsonObject(dict[str, Any]):
+    """An object that Parquet holds as JSON, so its nulls are its own."""
+
+
 @dataclass(eq=False, slots=True)
 class Row:
     name: str  # "line 3", or "a.csv, row 3"
@@ -17,7 +21,7 @@ class Row:
     error_code: str | None = None  # if the server refused it
     ends_run: bool = False  # its error cannot be skipped
     types: dict[str, Any] | None = None  # of Parquet's columns
-    columns: Sequence[str] = ()  # the columns that its items came from
+    columns: Sequence[str] = ()  # that its items came from: any context, then the scored
     items: dict[str, Fields] = field(default_factory=dict)  # by the name of their result
     results: dict[str, Any] = field(default_factory=dict)  # dataclasses, such as `Score`
 
@@ -33,9 +37,10 @@ def stored_fields(result_type: Any) -> dict[str, Any]:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet has null where a row, or a message in it, lacks a field."""
-    if isinstance(value, dict):
-        return {key: without_nulls(part) for key, part in value.items() if part is not None}
+    """Parquet has null where a row or a message lacks a field. A null content is a real one."""
+    if type(value) is dict:
+        kept = (key for key, part in value.items() if part is not None or key == "content")
+        return {key: without_nulls(value[key]) for key in kept}
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
         return [without_nulls(part) for part in value]
     return value

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from sglang_ext.api.errors import Code
 from sglang_ext.api.limits import size
-from sglang_ext.api.results import Score
+from sglang_ext.api.results import ARRAYS, Score
 from sglang_ext.client import batching, pipeline
 from sglang_ext.client.client import Client
 from sglang_ext.data.rows import Fields, Row
+from sglang_ext.data.witness import Witness
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class Scoring:
     window: int | None = None
     lora_path: str | None = None
 
+    def blank(self) -> Score:
+        """Return a result with the arrays that these options ask for."""
+        fields = self.call_fields()
+        asked = {k: x for k, x in ARRAYS.items() if x.option is None or fields[x.option]}
+        arrays: Any = {name: np.zeros([1] * x.ndim, x.dtype) for name, x in asked.items()}
+        return Score(sum_logprob=0, is_greedy=False, weight_version=None, **arrays)
+
     def call_fields(self) -> dict[str, Any]:
         """Return the fields of each call, in which `entropy` is `return_entropy`, and so on."""
         own = {k: v for k, v in vars(self).items() if k not in ("stride", "window")}
@@ -38,7 +48,12 @@ class Scoring:
 
 
 def scored(
-    rows: Iterable[Row], client: Client, scoring: Scoring, concurrency: int, background: bool = True
+    rows: Iterable[Row],
+    client: Client,
+    scoring: Scoring,
+    witness: Witness,
+    concurrency: int,
+    background: bool = True,
 ) -> Generator[list[Row], None, None]:
     """Yield the rows in order, a call at a time, each with its results or its error.
 
@@ -54,6 +69,8 @@ def scored(
             results = iter(await send(items, fields))
             for row in good:
                 _fill(row, {name: next(results) for name in row.items}, windows is None)
+            if client.same_model:
+                await witness.check(good, client, send, fields)
         return call
 
     width = batching.width(fields)
@@ -62,15 +79,17 @@ def scored(
 
 
 def _fill(row: Row, results: dict[str, Fields], suggest_stride: bool) -> None:
-    """Give a row its results, or else the error of its first item that has one."""
-    for name, result in results.items():
-        if error := result.get("error"):
-            row.error = f"{name}: {error['message']}" if len(results) > 1 else error["message"]
-            row.error_code = error["code"]
-            if suggest_stride and row.error_code == Code.TOO_LONG:
-                row.error += "; --stride scores long items"
+    """Give a row its results, or the error of its first bad item. An empty item spares the rest."""
+    row.results = {name: Score(**x) for name, x in results.items() if "error" not in x}
+    for name in (name for name in results if name not in row.results):
+        error = results[name]["error"]
+        row.error = f"{name}: {error['message']}" if len(results) > 1 else error["message"]
+        row.error_code = error["code"]
+        if suggest_stride and row.error_code == Code.TOO_LONG:
+            row.error += "; --stride scores long items"
+        if row.error_code != Code.EMPTY:
+            row.results = {}
             return
-    row.results = {name: Score(**result) for name, result in results.items()}
 
 
 def _row_size(row: Row, width: int) -> int:

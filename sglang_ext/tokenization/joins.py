@@ -2,13 +2,15 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
 Ids = list[int]
 # Tokenizing takes some 300 bytes of memory for each of a text's.
-_BATCH_CHARACTERS = 1 << 17
+_BATCH_CHARACTERS, _OVERLAP = 1 << 17, 2048
+_GAP = re.compile(r"(?<=\S)\s")
 # A text is put after one of these, to encode it as a part of a longer one. They rarely merge.
 _ANCHORS = "\n", "\ue000", "0"
 
@@ -31,12 +33,33 @@ class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._known: dict[str, Ids] = {}
+        self._interned: dict[int, int] = {}  # one object for each id, and not for each token
         self._spaces = lru_cache(maxsize=1 << 16)(self._leading_spaces)
 
     def plain(self, text: str) -> Ids:
         if (ids := self._known.get(text)) is not None:
             return ids
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        if len(text) <= 2 * _BATCH_CHARACTERS:
+            return self.tokenizer.encode(text, add_special_tokens=False)
+        # A slice follows some of the text before it, so that it gets the tokens of the whole.
+        ids, start, skipped = [], 0, 0
+        while start < len(text):
+            stop, following = self._cut(text, start + _BATCH_CHARACTERS)
+            part = self.plain(text[max(0, start - _OVERLAP) : stop])[skipped:]
+            ids += map(self._interned.setdefault, part, part)
+            start, skipped = stop, following
+        return ids
+
+    def _cut(self, text: str, near: int) -> tuple[int, int]:
+        """Return a place between two tokens, and how many the `_OVERLAP` before it makes."""
+        if near + _OVERLAP >= len(text):
+            return len(text), 0
+        gaps = (gap.start() for gap in _GAP.finditer(text, near, near + _BATCH_CHARACTERS // 2))
+        for place in itertools.chain(itertools.islice(gaps, 8), range(near, near + 256)):
+            before = self.plain(text[place - _OVERLAP : place])
+            if self.plain(text[place - _OVERLAP : place + _OVERLAP])[: len(before)] == before:
+                return place, len(before)
+        raise ValueError(f"the text cannot be cut near character {near}, and is too long whole")
 
     def with_cache(self, texts: Iterable[str]) -> "TextEncoder":
         """Return a copy that has already encoded these texts, in bulk and on every core."""

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from sglang_ext.cli import main
@@ -157,3 +159,34 @@ def test_skip_errors_does_not_overwrite_a_column_of_the_user(run, tmp_path, outp
     status, messages = run(f"score in.jsonl --skip-errors --output {output}")
     assert status == 1 and 'line 2: the result would replace its own "score_error"' in messages
     assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--context-field instruction --context-field input",
+        "--url http://a --url http://b",
+        "--model a --model-path b",
+        "--top-k 1 --top-k=2",
+    ],
+)
+def test_a_flag_takes_one_value(run, flags):
+    status, messages = run(f"score in.txt {flags}")
+    assert status == 2 and "takes one value, and is given twice" in messages
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.csv", "in.parquet"])
+def test_a_shard_with_no_rows_gives_an_empty_output(run, tmp_path, name):
+    schema = pa.schema({"id": pa.int8(), "Text": pa.string()})
+    pq.write_table(schema.empty_table(), tmp_path / "in.parquet")
+    (tmp_path / "in.jsonl").write_text("")
+    (tmp_path / "in.csv").write_text("id,text\n")
+    for output in ["out.jsonl", "out.parquet"] * 2:
+        assert run(f"score {name} --top-k 2 --output {output}") == (0, "0 items, 0 tokens\n")
+    table = pq.read_table(tmp_path / "out.parquet")
+    assert (tmp_path / "out.jsonl").read_text() == "" and not len(table)
+    assert table.column_names == [*schema.names * (name == "in.parquet"), "score"]
+    assert table.schema.field("score").type.field("top_ids").type == pa.list_(pa.list_(pa.int32()))
+
+    (tmp_path / "out.jsonl").write_text("earlier\n")
+    assert "the earlier output stays" in run(f"score {name} --output out.jsonl")[1]

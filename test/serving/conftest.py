@@ -17,7 +17,8 @@ def run(server, tmp_path, monkeypatch, capfd):
     def run(arguments, status=0):
         code = 0
         try:
-            main(["score", "--url", server.url, *arguments.split()])
+            url = [] if "--url" in arguments else ["--url", server.url]
+            main(["score", *url, *arguments.split()])
         except SystemExit as stop:
             code = stop.code
         messages = capfd.readouterr().err

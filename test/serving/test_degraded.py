@@ -1,9 +1,12 @@
 """Servers on which a part of the plugin is missing: they serve the rest, and name what fails."""
 
+import re
+import shutil
+
 import pytest
 from support.budgeted import budgeted
 from support.guided import guided
-from support.harness import generation, serve
+from support.harness import COMMAND, generation, run_python, serve
 from support.packed import check_bulk
 from support.scored import check_reply
 
@@ -55,3 +58,10 @@ def test_items_come_again_where_a_pack_did_not_run_as_one(tiny):
         [state] = server.http.get("/server_info").json()["internal_states"]
         assert server.log().count("no longer packed") == 1
     assert "because of this model's attention" in state["sglang_ext"]["short items"]
+
+
+def test_a_folder_with_no_weights_is_named(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    run = run_python(COMMAND, "score", "--model", tmp_path / "model", stdin="a", starts=1)
+    assert run.returncode == 1, run.stderr
+    assert re.match(r"sglang-ext: .*could not load.*weights", run.stderr.splitlines()[-1])

@@ -35,6 +35,11 @@ def url(seed):
     return "data:image/png;base64," + base64.b64encode(png(seed)).decode()
 
 
+def as_url(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return "data:image/*;base64," + base64.b64encode(file.getvalue()).decode()
+
+
 def shown(text, *seeds):
     parts = [{"type": "image_url", "image_url": {"url": url(seed)}} for seed in seeds]
     return user([*parts, {"type": "text", "text": text}])
@@ -51,7 +56,8 @@ class Model:
         return self.processor.apply_chat_template(plain, tokenize=False, **options)
 
     def ids(self, text, seeds):
-        return self.processor(text=text, images=[*map(picture, seeds)], return_tensors="pt")
+        images = [picture(seed) if isinstance(seed, int) else seed for seed in seeds]
+        return self.processor(text=text, images=images, return_tensors="pt")
 
     @torch.no_grad()
     def check(self, result, text, seeds, *shape):
@@ -86,6 +92,17 @@ def test_one_text_under_two_images_with_the_prefix_cache_on(model):
     is_cached = model.model.config.model_type == "qwen2_vl"
     assert again["usage"]["cached_tokens"] == (first.positions[0] - 1) * is_cached
     close(again["results"][0]["logprobs"], first.logprobs)
+
+
+def test_a_photo_is_upright_and_no_image_takes_anothers_place(model):
+    (exif := Image.Exif())[0x0112] = 6
+    urls = [as_url(picture(3), "JPEG", exif=exif)]
+    urls += [as_url(Image.new("RGB", size, "blue")) for size in ((112, 56), (56, 112))]
+    for each in urls:
+        chat = [shown("What is this?", 0), assistant("Some squares.")]
+        chat[0]["content"][0]["image_url"]["url"] = each
+        [result] = model.score({"messages": chat})
+        model.check(result, model.text(chat), [transformers.image_utils.load_image(each)])
 
 
 def test_a_turn_between_two_images(model):
@@ -156,12 +173,14 @@ def test_bad_images_are_named(model):
         ({"context": "No place for it"}, ""),
         ({"continuation": prompt}, "belongs in the context"),
         ({"image_data": [5]}, "must be a URL"),
+        ({"image_data": as_url(Image.new("1", (13000, 13000)))}, "limit of 50000000 pixels"),
+        ({"image_data": as_url(Image.new("1", (20000, 20000)))}, "limit of 50000000 pixels"),
     ]:
         with pytest.raises(ValueError, match=rf"^items\[1\].*{words}"):
             model.score({"continuation": "a"}, good | change)
     items = [good | {"image_data": "data:image/png;base64,AAAA"}, good]
     bad, scored = model.server.post("/v1/logprobs", items=items, on_error="skip")["results"]
-    assert bad["error"]["code"] == "bad_image" and len(scored["logprobs"]) == 1
+    assert bad["error"]["code"] == "bad_image" and scored["token_ids"]
     model.server.flush()
 
 

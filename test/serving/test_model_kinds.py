@@ -39,3 +39,36 @@ def test_every_feature(kind, tmp_path):
         check_guided_scoring(server, model)
         check_budgets_by_ids(server, model)
         check_bulk(server, model, packed=kind == "experts")
+
+
+def saved(folder, config):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if model.lm_head.bias is not None:
+        model.lm_head.bias.data.normal_(0, 2)
+    model.bfloat16().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.each_release
+def test_a_heads_bias_is_applied(tmp_path):
+    model = saved(tmp_path, transformers.PhiConfig(**SHAPE))
+    with serve(model, "--skip-tokenizer-init", only_models("phi")) as server:
+        check_mixed(server, model, count=7, new=6)
+        check_guided_scoring(server, model)
+        check_bulk(server, model)
+
+
+def test_a_head_has_its_scale_in_the_transformers_backend(tmp_path):
+    config = transformers.GraniteConfig(**SHAPE, logits_scaling=0.25, attention_multiplier=0.125)
+    flags = "--skip-tokenizer-init --model-impl transformers"
+    with serve(model := saved(tmp_path, config), flags, only_models("transformers")) as server:
+        check_mixed(server, model, count=7, new=6)
+
+
+def test_a_tied_config_beside_a_stored_head_is_refused(tmp_path):
+    """SGLang serves the embedding, and transformers the stored head."""
+    model = saved(tmp_path, transformers.LlamaConfig(**SHAPE))
+    transformers.LlamaConfig.from_pretrained(model, tie_word_embeddings=True).save_pretrained(model)
+    with serve(model, "--skip-tokenizer-init") as server:
+        assert "ties the head" in server.refusal("/v1/logprobs", items=[{"continuation": [5]}])

@@ -2,13 +2,24 @@
 
 import json
 
+import datasets
 import numpy as np
 import pytest
 from support.checkpoints import llama2_tokenizer, tiny_llama
+from support.files import load
 from support.guided import guided_rows
 from support.harness import serve
-from support.scored import check_arrays, close, logits
-from support.templates import CALLS, MARKED, TOOLS, assistant, template, trained_on, user
+from support.scored import check_arrays, close, logits, reference
+from support.templates import (
+    CALLS,
+    MARKED,
+    TOOLS,
+    TRL_TEMPLATES,
+    assistant,
+    template,
+    trained_on,
+    user,
+)
 
 from sglang_ext import score
 from sglang_ext.cli import main
@@ -104,6 +115,66 @@ def test_an_items_tools_replace_the_calls(server, tokenizer):
     assert second.input_ids.tolist() == trained_on(tokenizer, "plain", CHAT)[0]
 
 
+def test_a_turn_of_weight_0_is_only_context(server, model, tokenizer):
+    ids, positions = trained_on(tokenizer, "plain", CHAT)
+    last = positions[np.flatnonzero(np.diff(positions) > 1)[0] + 1 :]
+    chat = [CHAT[0], CHAT[1] | {"weight": 0}, CHAT[2], CHAT[3] | {"weight": 1}]
+    items = [{"messages": chat}, {"messages": chat[:2]}]
+    result, nothing = score(server.url, items, return_input_ids=True, on_error="skip")
+    check(vars(result), model, ids, last)
+    assert nothing.error["code"] == "empty_continuation"
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3", "qwen3", "glm4moe"])
+def test_a_call_with_null_content_and_text_arguments(server, tokenizer, name):
+    function = {"name": "add", "arguments": '{"a":1.50}'}
+    chat = [user("Add"), assistant(None, tool_calls=[{"type": "function", "function": function}])]
+    own = {"chat_template": (TRL_TEMPLATES / f"{name}.jinja").read_text()}
+    [result] = score(server.url, [{"messages": chat}], chat_template_kwargs=own)
+    scored = tokenizer.decode(result.token_ids)
+    is_glm = name == "glm4moe"  # it needs an object, and the next role's mark ends its turn
+    assert "None" not in scored and ("1.5</arg" if is_glm else '{"a":1.50}') in scored
+    assert scored.endswith("<|observation|>") == is_glm
+
+
+@pytest.mark.parametrize("text", ["<s>Paris is", [1, 300, 301]])
+def test_an_items_own_bos_is_its_context(server, model, tokenizer, text):
+    ids = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
+    check(server.score(None, text, return_input_ids=True), model, ids, range(1, len(ids)))
+
+
+@pytest.mark.parametrize("stride", [3, 8])
+def test_each_window_begins_with_bos(server, model, stride):
+    ids = [1, *range(300, 324)]
+    [result] = score(server.url, [{"continuation": ids[1:]}], stride=stride, window=8)
+    ends = [9, *range(9 + stride, 25, stride), 25]
+    windows = [[1, *ids[end - 8 : end]] for end in ends]
+    counts = np.diff([1, *ends])
+    rows = [reference(model, w[:-n], w[-n:]) for w, n in zip(windows, counts, strict=True)]
+    check_arrays(vars(result), np.concatenate(rows), ids[1:])
+
+
+def test_parquet_with_values_of_uneven_types(server, tmp_path):
+    """`datasets` stores such a column as JSON."""
+    parts = [{"type": "text", "text": "Paris."}]
+    chats = [CHAT[:2], [CHAT[0], assistant(parts)]]
+    features = datasets.Features(
+        messages=[{"role": datasets.Value("string"), "content": datasets.Json()}]
+    )
+    datasets.Dataset.from_dict({"messages": chats}, features).to_parquet(tmp_path / "in.parquet")
+    [expected] = score(server.url, [{"messages": chats[0]}])
+    for name in "out.jsonl", "out.parquet":
+        for flags in "", "--resume":
+            main(
+                f"score {tmp_path}/in.parquet --url {server.url} --output {tmp_path / name} {flags}".split()
+            )
+        rows = load(f"{tmp_path}/{name}")
+        assert [row["score"]["token_ids"] for row in rows] == [expected.token_ids.tolist()] * 2
+    assert [row["messages"] for row in load(f"{tmp_path}/out.jsonl")] == chats
+    stored = datasets.Dataset.from_parquet(f"{tmp_path}/out.parquet", cache_dir=tmp_path)
+    assert list(stored["messages"]) == chats
+
+
 def test_guidance_replaces_what_precedes_the_first_turn(server, model, tokenizer):
     ids, positions = trained_on(tokenizer, "plain", CHAT)
     first, item = positions[0], {"messages": CHAT, "negative_context": [1, 300]}
@@ -180,5 +251,5 @@ def test_stride_cuts_a_conversation(server, model, tokenizer, tmp_path):
     result = json.loads((tmp_path / "out.jsonl").read_text())["score"]
     ids, positions = trained_on(tokenizer, "plain", CHAT)
     assert (result["input_ids"], result["positions"]) == (ids, positions.tolist())
-    expected = [logits(model, ids[p - 12 : p])[-1].log_softmax(0)[ids[p]] for p in positions]
+    expected = [logits(model, [1, *ids[p - 11 : p]])[-1].log_softmax(0)[ids[p]] for p in positions]
     close(result["logprobs"], expected)

@@ -104,7 +104,7 @@ def tiny_sdar(folder):
     model.lm_head.weight.data[:1000] *= 10
     model.bfloat16().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    _reconfigure(folder, architectures=["SDARForCausalLM"])
+    reconfigure(folder, architectures=["SDARForCausalLM"])
     return str(folder), transformers.Qwen3ForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
@@ -140,7 +140,7 @@ def tiny_llada2(folder):
     renamed = (".".join(names.get(part, part) for part in name.split(".")) for name in weights)
     save_file(dict(zip(renamed, weights.values(), strict=True)), path)
     tiny_tokenizer().save_pretrained(folder)
-    _reconfigure(
+    reconfigure(
         folder, architectures=["LLaDA2MoeModelLM"], num_experts=8, num_shared_experts=1,
         score_function="sigmoid", moe_router_enable_expert_bias=True, router_dtype="fp32",
         use_bias=False, use_qkv_bias=False, embedding_dropout=0.0,
@@ -148,7 +148,7 @@ def tiny_llada2(folder):
     return str(folder), model
 
 
-def _reconfigure(folder, **changes):
+def reconfigure(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

@@ -3,7 +3,12 @@
 `GEN` and `END` enclose what a trainer scores. The server gets each template without them.
 """
 
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
+
+TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 
 _SKELETON = (
     "{{ bos_token }}{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"

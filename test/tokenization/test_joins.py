@@ -13,6 +13,7 @@ from support.templates import assistant, template, user
 from sglang_ext.api.scoring import parse_item, parse_request
 from sglang_ext.srt.managers.tokenizer.chats import Chats
 from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
+from sglang_ext.tokenization import joins
 
 WORDS = ["Paris", "Answer", " is", "ab", "a", " ", "  ", "\n", '["', '"]', "]\n", ": ", ".", "42"]
 TEXTS = st.lists(st.sampled_from([*WORDS, "é", "日本", "😀"]), min_size=2, max_size=8).map("".join)
@@ -82,3 +83,13 @@ def test_the_tokens_of_a_span(tokenizer):
     start = text.index("is a")
     span = tokens_of(start, start + len("is a</s>"))
     assert spelled(tokenizer, ids[span.start : span.stop]).replace(" ", "") == "isa</s>"
+
+
+@pytest.mark.parametrize("unit", ["Paris is  a b.\n\n", "ab", "é日本 "])
+def test_a_long_text_gets_the_tokens_of_the_whole(tokenizer, unit, monkeypatch):
+    monkeypatch.setattr(joins, "_BATCH_CHARACTERS", 1001)
+    monkeypatch.setattr(joins, "_OVERLAP", 64)
+    text = unit * (9000 // len(unit))
+    assert joins.TextEncoder(tokenizer).plain(text) == tokenizer.encode(
+        text, add_special_tokens=False
+    )

@@ -1,24 +1,32 @@
-"""TurnFinder in the templates of real models, against the masks of TRL's training templates."""
+"""TurnFinder in every template that TRL ships, against transformers' assistant mask."""
 
 import contextlib
-from importlib.util import find_spec
-from pathlib import Path
+import re
 
 import pytest
-from support.templates import CALLS, assistant, user
+from support.templates import CALLS, TRL_TEMPLATES, assistant, user
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from sglang_ext.tokenization.turns import TurnFinder
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+NAMES = sorted(path.name[:-15] for path in TRL_TEMPLATES.glob("*_training.jinja"))
 THOUGHTS = {"reasoning_content": "A-thought", "thinking": "A-thought"}
-CHATS = [
-    [user("U-1"), assistant("<b>A-1"), user("U-2"), assistant("A-2")],
-    [user("U-1"), assistant("A-1", **THOUGHTS), user("U-2"), assistant("A-2", **THOUGHTS)],
-    [user("U-1"), assistant("", tool_calls=CALLS),
-     {"role": "tool", "name": "add", "content": "U-2"},
-     assistant("A-1"), user("U-3"), assistant("A-2")],
-]  # fmt: skip
+CALL = assistant("", tool_calls=[CALLS[0] | {"id": "abcdefghi"}])
+ANSWER = {"role": "tool", "name": "add", "tool_call_id": "abcdefghi", "content": "U-4"}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "add", "description": "Adds", "parameters": SCHEMA}}
+]
+CHATS = {
+    "two answers": [{"role": "system", "content": "U-0"}, user("U-1"), assistant("<b>A-1"),
+                    user("U-2"), assistant("A-2")],
+    "thoughts": [user("U-1"), assistant("A-1", **THOUGHTS), user("U-2"), assistant("A-2", **THOUGHTS)],
+    "the user last": [user("U-1"), assistant("A-1"), user("U-2")],
+    "a call last": [user("U-1"), CALL],
+    "tools": [user("U-1"), CALL, ANSWER, assistant("A-1"), user("U-3"), assistant("A-2")],
+}  # fmt: skip
+# These write a message's thought although thinking is off. We score it, and TRL's variant does not.
+UNASKED_THOUGHTS = {("laguna", "thoughts"), ("laguna_v2", "thoughts")}
 
 
 def rendered(messages, **keywords):
@@ -28,40 +36,58 @@ def rendered(messages, **keywords):
         raise ValueError(error) from error
 
 
-def turns_of(template, messages):
+def found_in(template, messages, tools):
+    """The text, and each answer's spans."""
+
     def render(messages, prompted, chat_template=template, **own):
         options = {"chat_template": chat_template, "add_generation_prompt": prompted}
-        return rendered(messages, **options, **own)[0][0]
+        return rendered(messages, tools=tools, **options, **own)[0][0]
 
     turns = TurnFinder(messages, render, template)
-    return turns.text, [turns.span(i) for i, m in enumerate(messages) if m["role"] == "assistant"]
+    answers = (index for index, turn in enumerate(messages) if turn["role"] == "assistant")
+    return turns.text + turns.ending, list(map(turns.spans, answers))
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen2_5", "qwen3", "llama3_1", "deepseekv3", "gemma3", "smollm2", "glm4moe"]
-)
-def test_the_spans_are_trls(name):
-    template, compared = (FOLDER / f"{name}_training.jinja").read_text(), 0
-    for messages in CHATS:
-        with contextlib.suppress(ValueError):  # not every model takes tools
-            _, [spans] = rendered(messages, chat_template=template, return_assistant_tokens_mask=1)
-            assert turns_of(template, messages)[1] == spans
-            compared += 1
+def scored(text, spans):
+    return "".join(text[start:stop] for start, stop in spans)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_scored_text_is_a_trainers(name):
+    """TRL trains with a variant that marks the answers. A server has it, or the model's own."""
+    marked, own = ((TRL_TEMPLATES / f"{name}{end}.jinja").read_text() for end in ("_training", ""))
+    own = re.sub(
+        r"(\{%-? *)(end)?generation", lambda m: m[1] + ("endif" if m[2] else "if true"), own
+    )
+    compared = 0
+    for kind, messages in CHATS.items():
+        tools = TOOLS if CALL in messages else None
+        for template in marked, own:
+            with contextlib.suppress(ValueError):  # not every model takes tools, or a system turn
+                options = {"chat_template": marked, "return_assistant_tokens_mask": True}
+                [expected], [mask] = rendered(messages, tools=tools, **options)
+                text, spans = found_in(template, messages, tools)
+                assert all(spans), kind
+                # Some variants write another text, such as one that keeps earlier thoughts.
+                if expected.startswith(text.rstrip()) and (name, kind) not in UNASKED_THOUGHTS:
+                    assert scored(text, sum(spans, [])) == scored(expected, mask), kind  # noqa: RUF017
+                    compared += 1
     assert compared >= 2
 
 
 def test_no_template_leads_to_a_wrong_turn():
-    """A turn that is found holds its own text, and no other message's. Few are not found."""
+    """A turn holds its own text, and no other message's. This takes the templates with no variant."""
     found = lost = 0
-    for path in FOLDER.glob("*.jinja"):
-        for messages in CHATS:
+    for path in TRL_TEMPLATES.glob("*.jinja"):
+        for messages in CHATS.values() if "training" not in path.name else ():
             with contextlib.suppress(ValueError):
-                text, spans = turns_of(path.read_text(), messages)
-                lost += None in spans
-                found += None not in spans
+                text, turns = found_in(
+                    path.read_text(), messages, TOOLS if CALL in messages else None
+                )
+                found, lost = found + all(turns), lost + (not all(turns))
                 answers = [m["content"] for m in messages if m["role"] == "assistant"]
-                for span, answer in zip(spans, answers, strict=True):
-                    if span and answer in text:
-                        assert answer in text[slice(*span)], path.name
-                        assert "U-" not in text[slice(*span)], path.name
-    assert found > 300 and lost < found / 15
+                for spans, answer in zip(turns, answers, strict=True):
+                    if spans and answer in text:
+                        assert answer in scored(text, spans), path.name
+                        assert "U-" not in scored(text, spans), path.name
+    assert found > 500 and not lost

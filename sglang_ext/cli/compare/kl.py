@@ -14,6 +14,7 @@ from sglang_ext.srt.layers import fused_divergence
 
 # A sum of float32 probabilities leaves so much in doubt.
 _LEAST_REST = 1e-6
+_ZERO = np.zeros(1, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,9 @@ class Comparison:
     reference_logprobs: np.ndarray
     other_logprobs: np.ndarray
     scores: tuple[Any, Any] = field(default=(None, None), metadata={"stored": False})
+
+
+BLANK = Comparison(np.zeros(1, "i4"), _ZERO, _ZERO.astype(bool), _ZERO, _ZERO)
 
 
 def compare(
@@ -44,8 +48,10 @@ def compare(
             q.weight,
             reference.rows(joined(0, "hidden_states")),
             p.weight,
+            bias=q.bias,
             logit_scale=q.logit_scale,
             softcap=q.softcap,
+            teacher_bias=p.bias,
             teacher_logit_scale=p.logit_scale,
             teacher_softcap=p.softcap,
             vocab_size=min(len(p.weight), len(q.weight)),  # one may be padded further
@@ -106,7 +112,7 @@ class KlTotals(Totals):
 
     def __str__(self) -> str:
         kind = f"a lower bound, from the reference's top {self.bound}" if self.bound else "exact"
-        skipped = f", {self.skipped} rows skipped for errors" if self.skipped else ""
+        skipped = f", {self.skipped} rows skipped {self.why}" if self.skipped else ""
         return (
             "{tokens} tokens{skipped}\n"
             "KL(reference || other) in nats per token, {kind}:\n"

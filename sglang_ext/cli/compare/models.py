@@ -14,6 +14,7 @@ from sglang_ext.api.results import Score
 from sglang_ext.cli.engine import Target, tokenizer_of
 from sglang_ext.data.rows import Row
 from sglang_ext.data.score import Scoring, scored
+from sglang_ext.data.witness import Witness
 from sglang_ext.heads import LoadedHead, load_head
 from sglang_ext.srt.layers import fused_logprobs
 from sglang_ext.tokenization import vocabulary
@@ -26,8 +27,8 @@ _SAME_HEAD = 2e-3
 class Model:
     """`earlier` describes the model of the results that a resumed run keeps."""
 
-    def __init__(self, target: Target, earlier: dict[str, Any] | None, device: str | None) -> None:
-        self.target, self.earlier = target, earlier
+    def __init__(self, target: Target, earlier: Any, witness: Witness, device: str | None) -> None:
+        self.target, self.earlier, self.witness = target, earlier, witness
         self.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         self.head: LoadedHead | None = None
         target.check_loaded(earlier["name"] if earlier else None)
@@ -49,7 +50,7 @@ class Model:
         self, rows: Iterable[Row], scoring: Scoring, top_k: int, background: bool = False
     ) -> Generator[list[Row], None, None]:
         own = replace(scoring, top_k=min(top_k, self.vocab_size), hidden_states=bool(self.head))
-        return scored(rows, self.client, own, self.target.concurrency, background)
+        return scored(rows, self.client, own, self.witness, self.target.concurrency, background)
 
     def _connect(self, stack: ExitStack) -> None:
         self.client = self.target.connect(self.earlier, stack)
@@ -59,19 +60,21 @@ class Model:
 
     def _checked_head(self) -> LoadedHead:
         """Return the checkpoint's head, if it gives the model's own logprobs."""
-        head = load_head(self.described["name"], revision=self.described["revision"])
+        name, trusts = self.described["name"], "--trust-remote-code" in self.target.sglang_flags
+        head = load_head(name, revision=self.described["revision"], trust_remote_code=trusts)
         dtype = getattr(torch, self.described["dtype"])
         weight = head.weight[: self.vocab_size].to(self.device, dtype)
+        bias = None if head.bias is None else head.bias[: self.vocab_size].to(weight)
         probe = self.client.score(_PROBE, return_hidden_states=True, top_k=min(8, self.vocab_size))
         [theirs] = self.client.backend.run(probe)
         ids = torch.tensor(np.c_[theirs.token_ids, theirs.top_ids], device=weight.device)
         rows = torch.as_tensor(theirs.hidden_states).to(weight)
-        form: Any = {"logit_scale": head.logit_scale, "softcap": head.softcap}
+        form: Any = {"logit_scale": head.logit_scale, "softcap": head.softcap, "bias": bias}
         ours = fused_logprobs(rows, weight, ids[:, 0], candidate_ids=ids, **form).candidate_logprobs
         expected = torch.tensor(np.c_[theirs.logprobs, theirs.top_logprobs])
         if ours is None or not (ours.cpu() - expected).abs().max() <= _SAME_HEAD:
             raise ValueError("the head in its checkpoint does not give its logprobs")
-        return replace(head, weight=weight, bias=None)  # SGLang applies no bias
+        return replace(head, weight=weight, bias=bias)
 
     def rows(self, hidden_states: Any) -> Tensor:
         """Return hidden states on the head's device, in the type that they had in the model."""

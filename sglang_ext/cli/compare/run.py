@@ -24,6 +24,7 @@ from sglang_ext.cli.engine import Target
 from sglang_ext.data.read import Input
 from sglang_ext.data.rows import Row
 from sglang_ext.data.score import Scoring
+from sglang_ext.data.witness import Witness
 from sglang_ext.data.write import Output, Writing, resume
 
 # For the lower bound, where a head cannot be had.
@@ -49,12 +50,14 @@ def compare(
     stride, turns = comparing.stride, source.layout.scored_turns
     options = resume.as_flags(source.layout) | {"--stride": stride, "--window": comparing.window}
     with ExitStack() as stack:
-        output = Output(writing, source, kl.Comparison, totals := kl.KlTotals(stack), stack)
+        output = Output(writing, source, kl.BLANK, totals := kl.KlTotals(stack), stack)
         earlier = output.record or {"options": {}}
         resume.check_options(earlier, options)
         rows = map(_without_candidates, output.remaining({}))
-        reference = Model(first, earlier.get("reference"), comparing.head_device)
-        other = Model(second, earlier.get("model"), comparing.head_device)
+        kept, device = list(map(_without_candidates, output.sample)), comparing.head_device
+        witnesses = Witness(kept, "reference_logprobs"), Witness(kept, "other_logprobs")
+        reference = Model(first, earlier.get("reference"), witnesses[0], device)
+        other = Model(second, earlier.get("model"), witnesses[1], device)
         if len({reference.checksum, other.checksum} - {None}) > 1:
             raise ValueError(f"{first.model} and {second.model} have different tokenizers")
         bound = totals.bound = comparing.top_k or earlier["options"].get("--top-k")

@@ -1,10 +1,9 @@
 """`Input`: the files of a data set, as one stream of rows with their items."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 
-from sglang_ext.data.read import formats, images
+from sglang_ext.data.read import formats, images, items
 from sglang_ext.data.read.files import File
 from sglang_ext.data.read.layouts import Layout
 from sglang_ext.data.rows import Row, without_nulls
@@ -19,7 +18,6 @@ class Input:
         self.files, self.reading, self.layout = files, reading, layout
         self.skip_errors = skip_errors
         self._results = [layout.score_field]  # a row that has no layout gets those of the last
-        self._warnings: set[str] = set()
 
     @property
     def title(self) -> str:
@@ -36,6 +34,8 @@ class Input:
             try:
                 for row in formats.rows(file, self.reading, self.layout.columns):
                     row.name = f"{name}, {row.name}" if name else row.name
+                    for key, value in file.partitions:
+                        row.fields.setdefault(key, value)
                     if self.with_items(row).error is None:
                         images.load(row, folder, check_only=preview)
                     yield row
@@ -48,14 +48,10 @@ class Input:
         given = {k: without_nulls(v) for k, v in row.fields.items()} if row.types else row.fields
         try:
             if row.error is None:
-                choice = self.layout.choose(given)
+                choice = self.layout.choose(known := self.layout.known(given))
                 self._results = self.layout.results(choice)
-                row.columns = [x for x in (choice.context, *choice.scored) if x and x in given]
-                row.items = self.layout.items(given, choice)
-                for warning in self.layout.warnings(given, choice):
-                    if warning not in self._warnings:
-                        self._warnings.add(warning)
-                        print(f"warning: {warning}", file=sys.stderr)
+                row.columns = [choice.context, *choice.scored] if choice.context else choice.scored
+                row.items = items.items(known, choice, self.layout)
         except ValueError as error:
             row.error = str(error)
         row.items = row.items or {name: {} for name in self._results}

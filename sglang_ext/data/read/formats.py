@@ -22,7 +22,7 @@ class Reading:
     encoding: str = "utf-8"
     delimiter: str | None = None
     skip_lines: int | None = None
-    no_quotes: bool = False
+    quotes: bool | None = None
 
 
 def rows(file: File, reading: Reading, scored: Sequence[str]) -> Iterator[Row]:
@@ -43,9 +43,11 @@ def parquet_rows(source: IO[bytes] | Path) -> Iterator[Row]:
     """The file is buffered, so that one huge row group is streamed too."""
     import pyarrow.parquet as pq
 
+    from sglang_ext.data import arrow_json
+
     with pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
         types = {column.name: column.type for column in file.schema_arrow}
-        batches = (batch.to_pylist() for batch in file.iter_batches(64, use_threads=False))
+        batches = (arrow_json.decoded(x) for x in file.iter_batches(64, use_threads=False))
         for number, fields in enumerate(itertools.chain.from_iterable(batches), 1):
             yield Row(f"row {number}", fields, types=types)
 
@@ -62,7 +64,7 @@ def _text_rows(
     if format in ("csv", "tsv"):
         lines = itertools.islice(decoding.lines(pieces), reading.skip_lines, None)
         delimiter = reading.delimiter or ("\t" if format == "tsv" else None)
-        yield from delimited.rows(lines, scored, delimiter, not reading.no_quotes)
+        yield from delimited.rows(lines, scored, delimiter, reading.quotes)
     elif first == "[" and format in ("json", "jsonl"):
         for number, member in enumerate(_json_array(pieces), 1):
             yield _json_row(f"row {number}", member)

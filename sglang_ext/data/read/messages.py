@@ -1,6 +1,9 @@
 """Conversations as data sets store them, in the form that a scoring call takes."""
 
+import ast
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
 from sglang_ext.api.scoring import Messages, is_messages
@@ -9,7 +12,9 @@ _ROLES = {
     "human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant",
     "function_call": "assistant", "observation": "tool",
 }  # fmt: skip
+_TURN_KEYS = {"content", "value", "tool_calls"}
 _IMAGE_MARK = "<image>"
+_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["']""", re.DOTALL)
 
 
 def decoded(value: Any, name: str) -> Any:
@@ -20,6 +25,18 @@ def decoded(value: Any, name: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:
         raise ValueError(f"{name}: is text that is not JSON: {error}") from None
+
+
+def in_cell(value: Any, name: str) -> Any:
+    """Return the messages that a text spells, as JSON or as pandas does, or else the value."""
+    if not isinstance(value, str) or not _MESSAGES.match(value):
+        return value
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            found = parse(value)
+            is_chat = is_messages(found) and all(turn.keys() & _TURN_KEYS for turn in found)
+            return found if is_chat else value
+    raise ValueError(f"{name}: looks like chat messages, but is not valid JSON")
 
 
 def as_messages(value: Any) -> Messages | None:
@@ -42,9 +59,9 @@ def _message(stored: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def has_question(messages: Messages) -> bool:
-    """Return whether the messages are a whole conversation, and not only an answer."""
-    return messages[0]["role"] != "assistant"
+def has_question(value: Any) -> bool:
+    """Return whether the value is a whole conversation, and not only an answer or a text."""
+    return is_messages(value) and value[0]["role"] != "assistant"
 
 
 def text_of(message: dict[str, Any]) -> str:

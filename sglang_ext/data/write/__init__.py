@@ -11,12 +11,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from sglang_ext.api.errors import Code
 from sglang_ext.api.limits import size
 from sglang_ext.client import batching
 from sglang_ext.client.client import Client
 from sglang_ext.data.read import Input, files
 from sglang_ext.data.rows import Row, without_nulls
-from sglang_ext.data.write import jsonl, resume
+from sglang_ext.data.write import jsonl, resume, staging
 from sglang_ext.data.write.writer import FileWriter, Record, Totals, Writer
 
 
@@ -33,14 +34,21 @@ class Output:
     """A run calls `remaining`, scores those rows, and gives them to `write`."""
 
     def __init__(
-        self, writing: Writing, source: Input, result_type: type, totals: Totals, stack: ExitStack
+        self, writing: Writing, source: Input, blank: Any, totals: Totals, stack: ExitStack
     ) -> None:
-        self.source, self.result_type, self.totals = source, result_type, totals
-        self.file = _file_writer(writing, source, stack)
+        """`blank` is a result of the kind that the run gives."""
+        for name in filter(None, (writing.output, writing.html)):
+            stack.enter_context(staging.locked(name))
+        self.source, self.result_type, self.totals = source, type(blank), totals
+        self.error_field = source.layout.error_field if source.skip_errors else None
+        self.file = self._file_writer(writing, blank, stack)
         self.resumed = self.file if writing.resume else None
         self.record = self.resumed.stored_record() if self.resumed else None  # the earlier run's
         self.count: int | None = None  # of all rows, unless a pipe hides it
         self.first: Row | None = None  # of the remaining rows
+        self.sample: list[Row] = []  # kept rows that must get the same results again
+        if source.skip_errors:
+            totals.why = "for errors"
 
     def remaining(self, call_fields: dict[str, Any]) -> Iterator[Row]:
         """Check the input, and return the rows that have no result yet. No file is changed."""
@@ -49,19 +57,18 @@ class Output:
         if self.resumed:
             error_field = self.source.layout.error_field
             kept = resume.kept(self.resumed, rows, self.result_type, error_field, call_fields)
-            for row in kept:
-                self.totals.write([row])
+            self.sample = resume.sample(map(self._counted, kept), self.record)
         self.first = first = next(rows, None)
         if self.resumed:
             self.resumed.check_next(first)
         if first is None:
-            if not self.totals.rows:
-                raise ValueError("the input has no items")
             return rows
         if self._ends_run(first):
             raise first.failure
         if self.totals.rows and not self.record:
             print("warning: the output has no record of its model and options", file=sys.stderr)
+        if first.error is None:
+            print(_announcement(first), file=sys.stderr)
         return self.up_to_failure(itertools.chain([first], rows))
 
     def up_to_failure(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -97,7 +104,14 @@ class Output:
                 raise
 
     def _ends_run(self, row: Row) -> bool:
-        return row.error is not None and (row.ends_run or not self.source.skip_errors)
+        goes_on = self.source.skip_errors or row.error_code == Code.EMPTY
+        return row.error is not None and (row.ends_run or not goes_on)
+
+    def _counted(self, row: Row) -> Row:
+        self.totals.write([row])
+        if row.error and row.error_code != Code.EMPTY:
+            self.totals.why = "for errors"
+        return row
 
     def _until_failure(self, scored: Iterable[list[Row]]) -> Iterator[list[Row]]:
         for rows in scored:
@@ -134,8 +148,11 @@ class Output:
             **run,
             "columns": list(self.first.columns if self.first else ()),
             "unrecorded_rows": self.totals.rows,
+            "earlier": resume.earlier_records(self.source, run) if self.file else [],
         }
         record = record | {"model": record["model"] or run["model"]}
+        if self.first or not self.totals.rows:  # any kept rows have been checked
+            record["rules"] = resume.RULES
         for writer in others:
             writer.begin(record)
             for rows in _in_calls(self._kept_rows()):
@@ -150,23 +167,27 @@ class Output:
             resume.restore(row, stored, self.result_type, self.source.layout.error_field)
             yield row
 
+    def _file_writer(self, writing: Writing, blank: Any, stack: ExitStack) -> FileWriter | None:
+        if not (name := writing.output):
+            return None
+        if (suffix := files.suffix(name)) in (".csv", ".tsv", *files.UNREADABLE):
+            raise ValueError(
+                f"--output: results hold arrays, so write .jsonl or .parquet, not {suffix}"
+            )
+        if files.FORMATS.get(suffix) != "parquet":
+            return jsonl.File(name, writing.resume, self.error_field, stack)
+        if not name.lower().endswith(suffix):
+            raise ValueError("--output: Parquet is compressed already, and takes no further suffix")
+        from sglang_ext.data.write import parquet  # pyarrow is slow to load
+
+        return parquet.File(name, writing.resume, self.error_field, self.source, blank)
+
 
 def _in_calls(rows: Iterable[Row]) -> Iterator[list[Row]]:
     return batching.split(rows, lambda row: size(row.fields))
 
 
-def _file_writer(writing: Writing, source: Input, stack: ExitStack) -> FileWriter | None:
-    if not (name := writing.output):
-        return None
-    if (suffix := files.suffix(name)) in (".csv", ".tsv", *files.UNREADABLE):
-        raise ValueError(
-            f"--output: results hold arrays, so write .jsonl or .parquet, not {suffix}"
-        )
-    error_field = source.layout.error_field
-    if files.FORMATS.get(suffix) != "parquet":
-        return jsonl.File(name, writing.resume, error_field, stack)
-    if not name.lower().endswith(suffix):
-        raise ValueError("--output: Parquet is compressed already, and takes no further suffix")
-    from sglang_ext.data.write import parquet  # pyarrow is slow to load
-
-    return parquet.File(name, writing.resume, error_field if source.skip_errors else None)
+def _announcement(row: Row) -> str:
+    *context, scored = *row.columns[: -len(row.items)], row.columns[-len(row.items) :]
+    after = f', after "{context[0]}"' if context else ", with no column as its context"
+    return "Scoring " + " and ".join(f'"{name}"' for name in scored) + after

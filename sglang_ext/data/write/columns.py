@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from sglang_ext.data import arrow_json
 from sglang_ext.data.rows import Row
 
 _EXACT_IN_FLOATS = 2**53
@@ -46,7 +47,7 @@ class Columns:
         arrays, long_integers, floats = {}, set(self.long_integers), set(self.floats)
         for name in dict.fromkeys(name for row in rows for name in row.fields):
             try:
-                array = pa.array([row.fields.get(name) for row in rows], types.get(name))
+                array = arrow_json.array([row.fields.get(name) for row in rows], types.get(name))
                 own = pa.schema({name: array.type})
                 schema = pa.unify_schemas([schema, own], promote_options="permissive")
                 for place, leaf in _leaves(array, (name,)):

@@ -9,11 +9,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import msgspec
 import orjson
 import pybase64
 
+from sglang_ext.data.read import files
 from sglang_ext.data.rows import Fields, Row, stored_fields
 from sglang_ext.data.write.staging import Staged, set_aside
 from sglang_ext.data.write.writer import FileWriter, Record
@@ -22,16 +22,16 @@ from sglang_ext.data.write.writer import FileWriter, Record
 class File(FileWriter):
     """The record is a small file beside it."""
 
-    def __init__(self, name: str, resume: bool, error_field: str, stack: ExitStack) -> None:
-        self.staged, self.compression = Staged(name, resume), fsspec.utils.infer_compression(name)
+    def __init__(self, name: str, resume: bool, error_field: str | None, stack: ExitStack) -> None:
+        self.staged, self.compression = Staged(name, resume), files.compression(name)
         if resume and self.compression:
             raise ValueError("--resume needs an --output that is not compressed")
         self.resume, self.error_field, self.replaces = resume, error_field, self.staged.replaces
         self.place, self.stack = self.staged.working, stack.enter_context(ExitStack())
-        self.kept_bytes, self.half_line = 0, b""
+        self.name, self.kept_bytes, self.half_line = name, 0, b""
 
     def stored_record(self) -> Record | None:
-        beside = _record_path(self.place)
+        beside = record_path(self.place)
         has_lines = self.place.is_file() and self.place.stat().st_size > 0
         return json.loads(beside.read_bytes()) if has_lines and beside.exists() else None
 
@@ -60,21 +60,18 @@ class File(FileWriter):
             raise ValueError(f"--resume: {self.place} is not an output for this input")
 
     def begin(self, record: Record) -> None:
-        beside = _record_path(self.place)
+        beside = record_path(self.place)
         if self.resume and self.place.is_file():
             os.truncate(self.place, self.kept_bytes)
         elif self.place == self.staged.partial and self.place.exists():
             aside = set_aside(self.place)
             if beside.exists():
-                beside.rename(_record_path(aside))
+                beside.rename(record_path(aside))
         if not self.staged.is_device:
             (fresh := Path(f"{beside}.new")).write_text(json.dumps(record, indent=2))
             fresh.replace(beside)
-        if self.compression:
-            opened = fsspec.open(str(self.place), "wb", compression=self.compression)
-        else:
-            opened = open(self.place, "ab")  # noqa: SIM115
-        self.file = self.stack.enter_context(opened)
+        file = self.stack.enter_context(self.place.open("wb" if self.compression else "ab"))
+        self.file = self.stack.enter_context(files.compressed(file, self.name, "wb"))
 
     def write(self, rows: Sequence[Row]) -> None:
         self.file.writelines(line(row, self.error_field) for row in rows)
@@ -83,22 +80,22 @@ class File(FileWriter):
     def finish(self) -> None:
         self.stack.close()
         if self.place != (path := self.staged.path):
-            _record_path(path).unlink(missing_ok=True)  # it must never describe another run's lines
+            record_path(path).unlink(missing_ok=True)  # it must never describe another run's lines
             self.staged.finish()
-            _record_path(self.place).replace(_record_path(path))
+            record_path(self.place).replace(record_path(path))
 
 
-def line(row: Row, error_field: str) -> bytes:
+def line(row: Row, error_field: str | None) -> bytes:
     added: Fields = dict.fromkeys(row.items)
     for name, result in row.results.items():
         stored = stored_fields(result.__class__)
         added[name] = {k: v for k, v in vars(result).items() if v is not None and k in stored}
-    if row.error:
+    if row.error and error_field:
         added[error_field] = row.error
     return _opening(row) + orjson.dumps(added, option=orjson.OPT_SERIALIZE_NUMPY)[1:] + b"\n"
 
 
-def _record_path(path: Path) -> Path:
+def record_path(path: Path) -> Path:
     return Path(f"{path}.run")
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sglang_ext.data.read import Input, files
 from sglang_ext.data.read.formats import parquet_rows
 from sglang_ext.data.rows import Row, stored_fields
 from sglang_ext.data.write.columns import Columns, widened
@@ -28,14 +30,17 @@ class File(FileWriter):
     Parts survive a kill, and let a field of a pipe's JSON Lines first appear on any line.
     """
 
-    def __init__(self, name: str, resume: bool, error_field: str | None) -> None:
+    def __init__(
+        self, name: str, resume: bool, error_field: str | None, source: Input, blank: Any
+    ) -> None:
+        self.source, self.result_type = source, _structs([blank]).type
         self.path, self.error_field = Path(os.path.realpath(name)), error_field
         self.place = Path(f"{self.path}.parts")
         self.unfinished = self.place / "unfinished"
         self.parts = sorted(self.place.glob("*.part")) if resume else []
         if resume and not self.parts and self.path.exists():
             self.parts = [self.path]
-        self.replaces = not resume and self.path.exists()
+        self.replaces = not resume and self.path.exists() and _has_rows(self.path)
         self.columns, self.result_columns = Columns(), set[str]()
 
     def preview(self, calls: Iterator[list[Row]]) -> None:
@@ -44,8 +49,7 @@ class File(FileWriter):
         self.columns.check()
 
     def stored_record(self) -> Record | None:
-        metadata = self.parts and pq.read_schema(self.parts[-1]).metadata
-        return json.loads(metadata[_RECORD]) if metadata and _RECORD in metadata else None
+        return record_in(pq.read_schema(self.parts[-1])) if self.parts else None
 
     def stored_rows(self) -> Iterator[Any]:
         return (row.fields for part in list(self.parts) for row in parquet_rows(part))
@@ -62,10 +66,12 @@ class File(FileWriter):
 
     def write(self, rows: Sequence[Row]) -> None:
         table = self.columns.table(rows)
-        added = {
-            name: _structs([row.results.get(name) for row in rows])
-            for name in dict.fromkeys(name for row in rows for name in row.items)
-        }
+        added = {}
+        for name in dict.fromkeys(name for row in rows for name in row.items):
+            results = [row.results.get(name) for row in rows]
+            added[name] = (
+                _structs(results) if any(results) else pa.nulls(len(rows), self.result_type)
+            )
         if self.error_field:
             added[self.error_field] = pa.array([row.error for row in rows], pa.string())
         self.result_columns.update(added)
@@ -80,7 +86,7 @@ class File(FileWriter):
         self._keep()
 
     def finish(self) -> None:
-        schema = pa.schema([])
+        schema = pa.schema([]) if self.parts else self._schema_without_rows()
         for part in self.parts:
             schema = pa.unify_schemas([schema, pq.read_schema(part)], promote_options="permissive")
         columns = sorted(schema, key=lambda column: column.name in self.result_columns)
@@ -96,6 +102,14 @@ class File(FileWriter):
         self.place.rmdir()
         remove_set_aside(self.place)
 
+    def _schema_without_rows(self) -> pa.Schema:
+        """Return the columns that rows would have had, so that shards can be read together."""
+        own = schema_of(self.source.files[0]) or pa.schema([])
+        row = self.source.with_items(Row("", dict.fromkeys(own.names, "a")))
+        added = dict.fromkeys(row.items, self.result_type)
+        added |= {self.error_field: pa.string()} if self.error_field else {}
+        return pa.schema([*(column for column in own if column.name not in added), *added.items()])
+
     def _encodings(self) -> dict[str, Any]:
         """Logprobs seldom repeat, so a dictionary only costs time.
 
@@ -108,11 +122,26 @@ class File(FileWriter):
         self.parts.append(self.unfinished.replace(self.place / f"{len(self.parts):09}.part"))
 
 
+def schema_of(file: files.File) -> pa.Schema | None:
+    if file.format != "parquet" or file.is_pipe:
+        return None
+    with file.open() as stream:
+        return pq.read_schema(stream)
+
+
+def record_in(schema: pa.Schema | None) -> Record | None:
+    return json.loads(((schema is not None and schema.metadata) or {}).get(_RECORD, "null"))
+
+
+def _has_rows(path: Path) -> bool:
+    with suppress(pa.ArrowException):
+        return pq.read_metadata(path).num_rows > 0
+    return True  # of some other kind
+
+
 def _structs(results: Sequence[Any]) -> pa.Array:
     """Return a column of results, with null for None."""
-    if (some := next(filter(None, results), None)) is None:
-        return pa.nulls(len(results))
-    fields = {}
+    some, fields = next(filter(None, results)), {}
     for name, kind in stored_fields(some.__class__).items():
         values = [getattr(result, name, None) for result in results]
         if kind in _SCALAR_TYPES:

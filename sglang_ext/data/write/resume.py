@@ -2,14 +2,23 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sglang_ext.api.errors import Code
 from sglang_ext.api.results import ARRAYS
+from sglang_ext.data.read import Input
 from sglang_ext.data.rows import Fields, Row
+from sglang_ext.data.write import jsonl
 from sglang_ext.data.write.writer import FileWriter, Record
+
+# It rises with each change to a row's tokens or contexts. A record of 0.1.0 has none.
+RULES = 2
+_MOST_KINDS = 1024
 
 
 def as_flags(*options: Any) -> dict[str, Any]:
@@ -53,8 +62,14 @@ def kept(
 
 def restore(row: Row, stored: Fields, result_type: type, error_field: str) -> None:
     """Give a row the results, or the error, that the output holds for it."""
-    row.error = None if any(map(stored.get, row.items)) else stored.get(error_field)
-    for name in () if row.error else row.items:
+    row.error = None if all(map(stored.get, row.items)) else stored.get(error_field)
+    for name, item in row.items.items():
+        if stored.get(name) is None:
+            scored = item.get("continuation", "a")  # a lone BOS, for one, has nothing to score
+            if not row.error and isinstance(scored, str) and scored.strip()[:1] not in "<[":
+                raise KeyError(name)
+            row.error, row.error_code = row.error or "is empty", None if row.error else Code.EMPTY
+            continue
         fields = {k: np.array(v) if isinstance(v, list) else v for k, v in stored[name].items()}
         if "logprobs" in fields:
             if fields.get("sum_logprob") is None:  # as version 0.1.0 stored a NaN
@@ -62,6 +77,57 @@ def restore(row: Row, stored: Fields, result_type: type, error_field: str) -> No
                 return
             fields.setdefault("weight_version", None)
         row.results[name] = result_type(**fields)
+
+
+def sample(rows: Iterable[Row], record: Record | None) -> list[Row]:
+    """Return the kept rows to score again: the last, and under other rules one of each kind."""
+    record, kinds = record or {}, dict[Hashable, Row]()
+    is_exact = (record.get("model") or {}).get("dtype") == "float32"
+    last = deque[Row](maxlen=1 if is_exact else 8)
+    for row in (row for row in rows if row.results):
+        last.append(row)
+        if record.get("rules") != RULES and len(kinds) < _MOST_KINDS:
+            kinds[_kind(row)] = row
+    return list(dict.fromkeys([*kinds.values(), *last]))
+
+
+def _kind(row: Row) -> Hashable:
+    """Return all that the rules for a row's tokens and contexts depend on."""
+
+    def form(value: Any) -> Hashable:
+        if isinstance(value, dict):
+            return frozenset(
+                (k, v if k in ("role", "weight") else form(v)) for k, v in value.items()
+            )
+        if isinstance(value, list):
+            return frozenset(map(form, value if value and type(value[0]) is dict else value[:1]))
+        if isinstance(value, str):  # a mark such as BOS, or a photo's EXIF block in base64
+            return bool(value), value[:1] in "<[", "RXhpZg" in value[:99]
+        return value if isinstance(value, int) else value is None
+
+    lengths = tuple(len(result.token_ids).bit_length() for result in row.results.values())
+    return tuple(row.columns), lengths, form(row.items)
+
+
+def earlier_records(source: Input, run: Record) -> list[Record]:
+    """Return the records of the input's own results, less those that this run replaces."""
+    found: list[Record] = []
+    for file in source.files:
+        if file.format == "parquet":
+            from sglang_ext.data.write import parquet
+
+            record = parquet.record_in(parquet.schema_of(file))
+        else:
+            beside = jsonl.record_path(Path(file.path).resolve())
+            record = json.loads(beside.read_bytes()) if beside.is_file() else None
+        for each in [*record.pop("earlier", ()), record] if record else ():
+            if each not in found and _names(each) != _names(run):
+                found.append(each)
+    return found
+
+
+def _names(record: Record) -> list[Any]:
+    return [record["options"].get(flag) for flag in ("--score-field", "--field")]
 
 
 def _other_option(result: Any, item: Fields, asked: Fields) -> str | None:

@@ -4,7 +4,11 @@ import glob
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import filelock
 
 
 class Staged:
@@ -23,6 +27,23 @@ class Staged:
                 shutil.copymode(self.path, self.working)
             self.working.replace(self.path)
         remove_set_aside(self.partial)
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Refuse a second run on one output. The system lets go of the lock if this one is killed."""
+    if (staged := Staged(name)).is_device:
+        yield
+        return
+    try:
+        lock = filelock.FileLock(f"{staged.path}.lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise ValueError(f"another run is writing to {name}") from None
+    with lock:
+        try:
+            yield
+        finally:
+            Path(f"{staged.path}.lock").unlink(missing_ok=True)
 
 
 def set_aside(path: Path) -> Path:

@@ -16,7 +16,7 @@ _TEXT_WIDTH = 60
 
 
 class Terminal(Writer):
-    def __init__(self, as_table: bool, error_field: str, stack: ExitStack) -> None:
+    def __init__(self, as_table: bool, error_field: str | None, stack: ExitStack) -> None:
         self.as_table, self.error_field = as_table, error_field
         # A copy, since an Engine's own printing is turned away from descriptor 1.
         self.file = stack.enter_context(os.fdopen(os.dup(1), "wb"))

@@ -51,6 +51,7 @@ class Totals(Writer):
     """The summary of a run, which `str` gives."""
 
     rows = skipped = items = tokens = 0
+    why = "as empty"  # or under --skip-errors, for errors
 
     def write(self, rows: Sequence[Row]) -> None:
         results = [result for row in rows for result in row.results.values()]
@@ -78,7 +79,7 @@ class ScoreTotals(Totals):
                 f"greedy accuracy {self.greedy / self.items:.4f} ({self.greedy} of {self.items})",
             ]
         if self.skipped:
-            parts.append(f"{self.skipped} of {self.rows} rows skipped for errors")
+            parts.append(f"{self.skipped} of {self.rows} rows skipped {self.why}")
         return ", ".join(parts)
 
 

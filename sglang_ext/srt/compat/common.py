@@ -6,10 +6,7 @@ from sglang.srt.dllm.algorithm import algo_name_to_cls
 from sglang.srt.dllm.algorithm.base import DllmAlgorithm
 from sglang.srt.entrypoints import http_server
 from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
-from sglang.srt.entrypoints.openai.serving_chat import (
-    normalize_assistant_tool_call_arguments,
-    normalize_tool_content,
-)
+from sglang.srt.entrypoints.openai.serving_chat import normalize_tool_content
 from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
 from sglang.srt.entrypoints.openai.utils import token_id_to_bytes
 from sglang.srt.environ import envs
@@ -25,6 +22,7 @@ from sglang.srt.layers.logprob_processor import InputLogprobProcessor, LogprobRe
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.lora.utils import get_lm_head_pruned_lens
+from sglang.srt.managers import mm_schedule
 from sglang.srt.managers.io_struct import (
     GenerateReqInput,
     TokenizedGenerateReqInput,

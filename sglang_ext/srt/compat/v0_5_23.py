@@ -8,7 +8,7 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 from sglang.srt.mem_cache import common, memory_pool
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.utils.common import use_intel_amx_backend
+from sglang.srt.utils.common import get_image_bytes, use_intel_amx_backend
 from sglang.srt.utils.hf_transformers import get_tokenizer
 from torch import Tensor
 
@@ -24,6 +24,7 @@ FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     f"{_BATCH}.Req._compute_max_prefix_len": "scheduler.schedule.prefix_limit",
     f"{_BATCH}.ScheduleBatch._get_decode_retraction_order": "scheduler.schedule.retraction_order",
     f"{_BATCH}.ScheduleBatch.retract_decode": "scheduler.schedule.retract",
+    f"{_BATCH}.MultimodalDataItem.set_pad_value": "media.identify",
     "srt.speculative.eagle_utils.eagle_sample": "scheduler.verify.accept_tree",
 }
 

@@ -15,6 +15,7 @@ from sglang.srt.managers.scheduler_components.prefill_admission import (
 )
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.multimodal.media_io import get_image_bytes
 from sglang.srt.utils.device import use_intel_amx_backend
 from torch import Tensor
 

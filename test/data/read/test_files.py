@@ -5,10 +5,12 @@ import bz2
 import codecs
 import csv
 import gzip
+import importlib
 import io
 import json
 import lzma
 import os
+import sys
 import zipfile
 
 import pyarrow as pa
@@ -19,6 +21,10 @@ from hypothesis import strategies as st
 
 from sglang_ext.cli import flags
 
+zstd = importlib.import_module(
+    ("compression" if sys.version_info >= (3, 14) else "backports") + ".zstd"
+)
+
 ENCODINGS = {
     "utf-8": lambda text: text.encode(),
     "utf-8 with a BOM": lambda text: text.encode("utf-8-sig"),
@@ -28,6 +34,12 @@ ENCODINGS = {
 PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 # In UTF-16, U+010A and U+0A0D hold the bytes of line ends. The two after them end no line.
 TEXTS = st.text('a "\\{é日😀\u010a\u0a0d\u2028\x0c', max_size=12)
+
+
+def long_window(data):
+    """As `zstd --long=31` packs a pipe."""
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    return packer.compress(data) + packer.flush()
 
 
 def read(path, data=None, *arguments):
@@ -85,7 +97,11 @@ def test_every_way_of_saving_gives_the_same_items(
         ("a.jsonl", b'\n{"text": 5}', "line 2: continuation: must be text or token ids"),
         ("a.json", b'[{"text": "a"}, 5]', "row 2: expected an object"),
         ("a.json", b'[{"text": "a"}, {"text"', "not a JSON array"),
-        ("a.csv", b"id,text\n1,a\n2,b,c\n3,d\n", "row 2: has 3 cells, and the header has 2"),
+        (
+            "a.csv",
+            b"id,text\n1,a\n2,b,c\n3,d\n",
+            "row 2 .line 3.: has 3 cells, and the header has 2",
+        ),
         ("a.csv", b"id,body\n1,text\n2,b\n", "--field can name one of: id, body"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "row 1: a quote is unclosed"),
         ("a.csv", b'id,text\n1,a\n2,"Hi" she said\n', "row 2: .*text follows a quoted cell"),
@@ -96,8 +112,25 @@ def test_every_way_of_saving_gives_the_same_items(
         ("a.parquet", b"not Parquet", "Parquet"),
         ("a.xlsx", b"PK", "save it as CSV"),
         ("a.zip", b"PK", "cannot be read"),
+        (
+            "a.txt.zst",
+            (packed := zstd.compress(os.urandom(2**18).hex("\n").encode()))[:-9999],
+            "cannot",
+        ),
+        ("a.txt.zst", packed[::-1], "cannot be read"),
+        (
+            "a.tsv",
+            b'id\ttext\n7\t"Go\nb\tc\nd\t3"\ne\tf\n',
+            r"\(line 2\).* 2 more lines.*--no-quotes",
+        ),
+        ("a.csv", b'id,text\n1,"Go\n2,c\n3,3"\n', "look like rows"),
+        ("a.csv", b"id,text\n1,a\nid,text,label\n2,b,x\n", "has 3 cells"),
+        ("a.csv", b"id,text\n1,a\n\xef\xbb\xbfid,text\n2,b\n", "repeats the header"),
+        ("a.csv", b"id,body\n1,a\nid,text,label\n2,b,x\n", "can name one of: id, body"),
+        ("a.csv", b"Line\ntext\nmore\n", "can name one of: Line"),
+        ("a.csv", b"Text,TEXT\na,b\n", "only by letter case"),
     ],
-    ids=range(22),
+    ids=range(31),
 )
 def test_a_bad_line_is_named(tmp_path, name, data, words):
     with pytest.raises(ValueError, match=words):
@@ -170,12 +203,36 @@ def test_every_way_of_saving_a_table_gives_the_same_rows(
         ("a.csv", b"id,text\n1,a\n", ["--format", "text"], ["id,text", "1,a"]),
         ("a.log", b"id,text\n1,a\n", ["--format", "csv"], ["a"]),
         ("a.log", b"[1] a\n", [], ["[1] a"]),
+        ("a.tsv", b'id\ttext\n1\t"a\n2\tb"\n', ["--quotes"], ["a\n2\tb"]),
+        ("a.csv", b'id,text\n1,"Oh, a\nwell, b"\n', [], ["Oh, a\nwell, b"]),
+        ("a.csv", b"Made today\n\ntext\na\n", [], ["a"]),
+        ("a.txt.zstd", zstd.compress(b"a\n") + long_window(b"b\n"), [], ["a", "b"]),
         ("a.json", '\r\n[\r\n {"text": "é"},\r\n {"text": "b"}]'.encode("utf-16"), [], ["é", "b"]),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_formats_and_their_flags(tmp_path, name, data, arguments, texts):
     assert [row["text"] for row in fields(tmp_path / name, data, *arguments)] == texts
+
+
+def test_a_folder_gives_all_its_data_and_names_the_rest(tmp_path, capsys):
+    data = [
+        "_b.jsonl",
+        "_extra/c.jsonl",
+        "lang=en/n=1/0.jsonl",
+        "lang=pt%20br/0.jsonl",
+        "license.jsonl",
+    ]
+    for name in [*data, "LICENSE.txt", ".old/d.jsonl", "e.jsonl.bak"]:
+        (tmp_path / "lr=1" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "lr=1" / name).write_text(json.dumps({"text": name}))
+    rows = [{"text": name} for name in data]
+    rows[2:4] = rows[2] | {"lang": "en", "n": "1"}, rows[3] | {"lang": "pt br"}
+    assert fields(tmp_path / "lr=1") == rows
+    named = capsys.readouterr().err.strip().split(", ")
+    assert sorted(map(os.path.basename, named)) == [".old", "LICENSE.txt", "e.jsonl.bak"]
+    assert fields(tmp_path / "lr=1/lang*/**/*.jsonl") == rows[2:4]
+    assert fields(tmp_path / "lr=1" / data[2], None, f"{tmp_path}/lr=1/{data[3]}") == rows[2:4]
 
 
 def test_folders_globs_and_zips_come_in_order(tmp_path):

@@ -3,7 +3,10 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.templates import CALLS, TOOLS, assistant, user
+from trl.data_utils import extract_prompt
 
 from sglang_ext.data.read import Input
 from sglang_ext.data.read.formats import Reading
@@ -14,8 +17,10 @@ Q, A, B = user("q"), assistant("a"), assistant("b")
 SYSTEM = {"role": "system", "content": "s"}
 
 
-def line(row, skip_errors=False, **layout):
-    return Input([], Reading(), Layout(**layout), skip_errors).with_items(Row("line 1", row))
+def line(row, skip_errors=False, field=(), **layout):
+    return Input([], Reading(), Layout(tuple(field), **layout), skip_errors).with_items(
+        Row("line 1", row)
+    )
 
 
 def item(context, continuation, **more):
@@ -31,6 +36,12 @@ def pair(context, chosen, rejected):
     [
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, pair("q", "a", "b")),
         ({"chosen": "a", "rejected": "b"}, pair(None, "a", "b")),
+        ({"Prompt": "q", "CHOSEN": "a", "rejected": "b"}, pair("q", "a", "b")),
+        ({"Prompt": "x", "prompt": "q", "chosen": "a", "rejected": "b"}, pair("q", "a", "b")),
+        ({"question": "q", "input": "", "chosen": "a", "rejected": "b"}, pair("q", "a", "b")),
+        ({"prompt": "q", "chosen": json.dumps([A]), "rejected": repr([B])}, pair([Q], [A], [B])),
+        ({"chosen": "It is", "rejected": "It is not"}, pair("It i", "s", "s not")),
+        ({"chosen": [Q, A, Q, A], "rejected": [Q, B, Q, A]}, pair([Q], [A, Q, A], [B, Q, A])),
         ({"prompt": [Q], "chosen": [A], "rejected": [B]}, pair([Q], [A], [B])),
         ({"prompt": [Q], "chosen": "a", "rejected": "b"}, pair([Q], [A], [B])),
         ({"prompt": "q", "chosen": [A], "rejected": B}, pair([Q], [A], [B])),
@@ -55,6 +66,12 @@ def test_preference_pairs(row, items):
     [
         ({"text": "t", "messages": [Q, A], "tools": 5, "image": "a.png"}, item(None, "t")),
         ({"context": [Q], "continuation": "a"}, item([Q], "a")),
+        ({"prompt": "q", "continuation": "a"}, item("q", "a")),
+        ({"prompt": "q", "context": float("nan"), "continuation": "a"}, item("q", "a")),
+        ({"prompt": "q", "system": "s", "Text": json.dumps([A])}, item(None, json.dumps([A]))),
+        ({"prompt": "q", "completion": '[{"role": "cook"}]'}, item("q", '[{"role": "cook"}]')),
+        ({"prompt": "q", "messages": [A]}, item([Q], [A])),
+        ({"prompt": "q", "context": "c", "messages": [Q, A]}, item(None, [Q, A])),
         ({"text": None, "prompt": "q", "completion": "a"}, item("q", "a")),
         ({"prompt": [Q], "completion": [A, Q, B]}, item([Q], [A, Q, B])),
         ({"messages": [Q, A], "tools": json.dumps(TOOLS)}, item(None, [Q, A], tools=TOOLS)),
@@ -86,16 +103,23 @@ def test_rows_of_one_item(row, expected):
     assert line(row).items == {"score": expected}
 
 
-def test_flags_choose_and_name(capsys):
+@given(st.lists(st.text("ab ", max_size=6), min_size=2, max_size=2))
+def test_a_pair_with_no_prompt_is_split_as_in_trl(texts):
+    row = {"chosen": f"Q{texts[0]}.", "rejected": f"Q{texts[1]}!"}
+    assert line(row).items == pair(*extract_prompt(row).values())
+
+
+def test_flags_choose_and_name():
     row = {"prompt": "q", "chosen": "a", "rejected": "b", "topic": "t", "score": 0.5}
     assert "--score-field" in line(row, field=["chosen"]).error
-    assert '"prompt" is not used' in capsys.readouterr().err
-    found = line(row, field=["chosen"], context_field="prompt", score_field="ref")
+    assert line(row, field=["chosen"], context_field="", score_field="x").items == {
+        "x": item(None, "a")
+    }
+    found = line(row, field=["chosen"], score_field="ref")
     assert (found.items, found.fields, found.error) == ({"ref": item("q", "a")}, row, None)
     assert line(row, field=["chosen", "rejected"]).items == pair("q", "a", "b")
     assert list(line(row, score_field="ref").items) == ["chosen_ref", "rejected_ref"]
     assert line(row, context_field="topic").items == pair("t", "a", "b")
-    assert capsys.readouterr().err == ""
     assert 'no "question"' in line(row, context_field="question").error
     whole = {"chosen": [Q, A, Q, A], "rejected": [Q, B]}
     assert line(whole, scored_turns="all").items == pair(None, *whole.values())
@@ -107,6 +131,9 @@ def test_flags_choose_and_name(capsys):
         ({"prompt": "q", "chosen": "a", "rejected": None}, "rejected: must be text"),
         ({"prompt": [1, 2], "completion": [A]}, "messages need a context of messages"),
         ({"messages": [Q, A], "tools": "add"}, "tools: is text that is not JSON"),
+        ({"context": "c", "prompt": "q", "completion": "a"}, 'both "context" and "prompt"'),
+        ({"instruction": "i", "input": "x", "chosen": "a", "rejected": "b"}, "has both"),
+        ({"prompt": "q", "completion": json.dumps([A])[:-1]}, "looks like chat messages"),
         ({"messages": "hello"}, "messages: must be chat messages"),
         ({"messages": [user([{"type": "image"}]), A]}, "more places for an image"),
         ({"messages": [user("<image>"), A], "images": ["a", "b"]}, "more images"),
@@ -122,6 +149,7 @@ def test_a_bad_row_is_named(row, words):
         ({"messages": [Q, A]}, {"score": item([SYSTEM], [Q, A])}),
         ({"prompt": [Q], "chosen": "a", "rejected": "b"}, pair([SYSTEM, Q], [A], [B])),
         ({"chosen": [Q, A], "rejected": [Q, B]}, pair([SYSTEM, Q], [A], [B])),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, pair([SYSTEM, Q], [A], [B])),
         ({"context": [Q], "continuation": "a"}, {"score": item([SYSTEM, Q], "a")}),
     ],
 )
@@ -131,14 +159,9 @@ def test_a_system_column_opens_any_conversation(row, items):
         assert line(row | {"system": missing}).items == line(row).items != items
 
 
-def test_a_system_column_that_is_not_used(capsys):
+def test_a_conversation_keeps_its_own_system_turn():
     own = [SYSTEM, Q, A]
     assert line({"system": "other", "messages": own}).items == {"score": item(None, own)}
-    assert capsys.readouterr().err == ""
-    assert line({"system": "s", "prompt": "q", "completion": "a"}).items == {
-        "score": item("q", "a")
-    }
-    assert '"system" is not used' in capsys.readouterr().err
 
 
 def test_a_column_for_errors_is_ours_only_beside_a_result():

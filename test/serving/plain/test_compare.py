@@ -174,7 +174,9 @@ def test_a_comparison_resumes(run, urls, tiny, narrow, output, k):
     with proxy(urls[1]) as relay:
         found = json.loads(run(urls[0], relay.url, *arguments[2:], *again, "--html=page.html").out)
     calls = [json.loads(call) for call in relay.calls]
-    assert sum(len(call["items"]) for call in calls if call.get("on_error")) == 70
+    assert sum(len(call["items"]) for call in calls if call.get("on_error")) == 70 + (
+        8 if GPU else 1
+    )
     check_output(output, (tiny, narrow), k)
     assert Path("page.html").read_text().count("<section>") == 100
     for summary in found, json.loads(run(*arguments, *again).out):

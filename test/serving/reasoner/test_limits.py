@@ -2,13 +2,19 @@
 
 import json
 import resource
+import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 from support.checkpoints import THINK, TINY_VOCAB
 from support.harness import generation
 from support.scored import check_arrays, check_reply, random_ids, reference
+from support.templates import assistant
+
+from sglang_ext.api import wire
 
 pytestmark = pytest.mark.each_release
 SCORE = "/v1/logprobs"
@@ -40,8 +46,28 @@ TOO_LARGE = {
     "tokenize_only": lambda: (
         SCORE, {"items": [{"continuation": [5] * 2**21}] * 3, "tokenize_only": True}, "4194304 tok"
     ),
+    "a list of candidates for each of millions": lambda: (
+        SCORE, listed(b"[5],", 4 * 10**6, b'{"items": [{"continuation": [5], "candidate_ids": ['),
+        "numbers in JSON",
+    ),
+    "binary ids": lambda: (
+        SCORE, {"items": [{"continuation": wire.encode(np.zeros(2**26, "u1"))}]}, "the limit is"
+    ),
+    "a book": lambda: (
+        SCORE, {"items": [{"continuation": "a b " * 2**23}], "tokenize_only": True}, "33554432"
+    ),
+    "a book as a message": lambda: (
+        SCORE, {"items": [{"messages": [assistant("a b " * 2**22)]}], "tokenize_only": True},
+        "the limit is 2097152",
+    ),
+    "negatives": lambda: (
+        SCORE,
+        {"items": [{"continuation": [5], "negative_context": [5] * 2000}] * 2200, "guidance_scale": 2},
+        "limit of 4194304 tokens",
+    ),
+    "salt": lambda: (SCORE, {"items": [{"continuation": [5]}], "cache_salt": "a" * 2**20}, "4096"),
     "lists": lambda: (SCORE, listed(b"[],", 2**25), "limit of 4194304 tokens"),
-    "items": lambda: (SCORE, listed(b"{},", 2**21, b'{"items": [', b"]}"), "16384"),
+    "items": lambda: (SCORE, listed(b"{},", 2**20, b'{"items": [', b"]}"), "16384"),
     "values": lambda: (
         SCORE, {"items": [{"continuation": [5] * 2000}] * 40, "top_k": 1000}, "67108864 values"
     ),
@@ -95,6 +121,34 @@ def test_a_client_that_stops_reading_holds_up_no_other(server):
         assert stalled.status_code == 200
         other = server.http.post(SCORE, json={"items": [{"continuation": [5]}]}, timeout=30)
         assert other.status_code == 200
+
+
+def test_a_client_that_stops_sending_holds_up_no_other(server):
+    head = f"POST {SCORE} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    with socket.create_connection(("127.0.0.1", server.url.rpartition(":")[2])) as stalled:
+        stalled.sendall(f"{head}Content-Length: {2**27}\r\n\r\n{{".encode())
+        large = json.dumps({"items": [{"continuation": [5]}]}) + " " * 2**23
+        headers = {"Content-Type": "application/json"}
+        assert server.http.post(SCORE, content=large, headers=headers, timeout=30).is_success
+
+
+def test_a_book_is_tokenized_in_little_memory(capped, tokenizer):
+    """Its 17 MB make nearly as many tokens, four times what a real tokenizer would."""
+    line = "Paris is a b 12, or: " * 5 + "\n"
+    book = {
+        "items": [{"continuation": line * 160_000}],
+        "tokenize_only": True,
+        "encoding": "base64",
+    }
+    with ThreadPoolExecutor() as pool:
+        reply, answers = pool.submit(capped.post, SCORE, **book), 0
+        while not reply.done():
+            answers += len(capped.score("a", " b")["token_ids"]) > 0
+            time.sleep(0.5)
+    ids = wire.decode(reply.result()["results"][0]["input_ids"])
+    first, second = (len(tokenizer.encode(line * count)) for count in (1, 2))
+    assert ids[:second].tolist() == tokenizer.encode(line * 2) and answers > 3
+    assert (ids[first:].reshape(159_999, -1) == ids[first:second]).all()
 
 
 def test_more_items_than_the_queue_holds(server, model):

@@ -1,14 +1,19 @@
 """An update of the weights in mid-call."""
 
 import copy
+import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.checkpoints import tiny_llama
+from support.files import load as load_rows
+from support.files import save, snapshot
 from support.harness import GPU
-from support.scored import check_arrays, load, random_ids, reference
+from support.proxy import proxy
+from support.scored import check_arrays, check_reply, load, random_ids, reference
 
 pytestmark = pytest.mark.each_release
 
@@ -56,3 +61,55 @@ def test_an_item_that_overflows_spoils_no_other_in_its_pack(server, model, tmp_p
     assert results.pop(6)["logprobs"][1] is None
     for item, result in zip(items[:6] + items[7:], results, strict=True):
         check_arrays(result, reference(model, *item.values()), item["continuation"])
+
+
+@pytest.fixture
+def saved(server, model, tmp_path):
+    """Gives the served folder other weights and loads them, as a trainer's next step does."""
+    other = tiny_llama(tmp_path / "other", 1, max_position_embeddings=2048)
+    kept = shutil.copy(f"{model}/model.safetensors", tmp_path)
+
+    def update(file=f"{other}/model.safetensors", **fields):
+        os.replace(shutil.copy(file, f"{model}/new"), f"{model}/model.safetensors")
+        assert server.post("/update_weights_from_disk", model_path=model, **fields)["success"]
+
+    update.other, update.kept = other, kept
+    yield update
+    update(kept)
+
+
+@pytest.mark.parametrize("count", [2, 70])
+def test_a_score_uses_no_keys_from_other_weights(server, saved, count):
+    context = random_ids(80, 0)
+    items = [{"context": context, "continuation": [5 + n, 6]} for n in range(count)]
+    server.post("/v1/logprobs", items=items)
+    saved(flush_cache=False)
+    for _ in range(2):
+        reply = server.post("/v1/logprobs", items=items)
+        check_arrays(reply["results"][0], reference(saved.other, context, [5, 6]), [5, 6])
+    assert reply["usage"]["cached_tokens"] >= 64 * count
+    request = {"input_ids": [*context, 5], "logprob_start_len": 79}
+    check_reply(saved.other, request, server.generate(**request))
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
+def test_a_run_does_not_resume_under_other_weights(run, saved, output):
+    rows = [{"text": random_ids(30, n)} for n in range(20)]
+    save("in.jsonl", rows[:10])
+    run(f"in.jsonl --output {output}")
+    save("in.jsonl", rows)
+    saved()
+    before = snapshot()
+    assert "now gets another result" in run(f"in.jsonl --output {output} --resume", status=1)
+    assert snapshot() == before
+    saved(saved.kept)
+    assert "20 items" in run(f"in.jsonl --output {output} --resume")
+
+
+def test_a_run_stops_when_its_server_gets_other_weights(run, server, saved):
+    save("in.jsonl", [{"text": random_ids(30, n)} for n in range(40)])
+    with proxy(server.url) as relay:
+        relay.intercept = lambda number, _: saved() if number == 3 else None
+        flags = f"in.jsonl --url {relay.url} --concurrency 1 --output out.jsonl"
+        assert "now gets another result" in run(flags, status=1)
+    assert len(load_rows("out.jsonl")) == 24

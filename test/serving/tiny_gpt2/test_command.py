@@ -16,9 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import transformers
 from playwright.sync_api import sync_playwright
 from support.files import load, save
-from support.harness import TOLERANCE
+from support.harness import GPU, TOLERANCE
 from support.scored import check_arrays, close, pick, random_ids, reference
 
 EOS = 50256
@@ -227,7 +228,10 @@ def test_resume_after_a_kill(run, server, output):
 
     kept, messages = 7 if output == "out.jsonl" else 8, []
     computed = server.prefilled(lambda: messages.append(run(f"in.txt --output {output} --resume")))
-    assert computed == 4 * (12 - kept) and summary.split("perplexity")[0] in messages[0]
+    assert computed == 4 * (
+        12 - kept + (min(kept, 8) if GPU else 1)
+    )  # and the rows that are checked
+    assert summary.split("perplexity")[0] in messages[0]
     found, whole = load(output), load("whole.jsonl")
     assert [row["text"] for row in found] == texts
     close(*([row["score"]["logprobs"] for row in rows] for rows in (found, whole)))
@@ -269,4 +273,5 @@ def test_the_page_in_a_browser(run, model, encode):
         tokens.nth(4).hover()
         own, likeliest = tokens.nth(4).evaluate(note).split("likeliest:")
         assert " six" in own and likeliest.count("%") == 5
-        assert encode(likeliest.split('\\"')[1]) == [rows[4].argmax()]
+        best = transformers.AutoTokenizer.from_pretrained(model).decode([rows[4].argmax()])
+        assert likeliest.split('\\"')[1] == best

@@ -1,16 +1,22 @@
 """What a long run meets: bad rows, lost servers, earlier outputs, and changes before a resume."""
 
 import json
+import os
 import re
+import socket
+import subprocess
 import threading
 from pathlib import Path
 
+import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.files import load, save, snapshot
-from support.harness import free_port
+from support.harness import COMMAND, free_port
 from support.proxy import proxy
 
+from sglang_ext import score
 from sglang_ext.client import http
 
 OUTPUTS = pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
@@ -25,8 +31,8 @@ def relay(server, monkeypatch):
 
 
 @OUTPUTS
-@pytest.mark.parametrize("bad", ["", "a " * 1100])
-def test_the_rows_before_a_bad_one_are_kept(run, output, bad):
+def test_the_rows_before_a_bad_one_are_kept(run, output):
+    bad = "a " * 1100
     rows = [*ROWS[:20], ROWS[20] | {"text": bad}, *ROWS[21:30], ROWS[30] | {"text": bad}, ROWS[31]]
     save("in.jsonl", rows)
     messages = run(f"in.jsonl --output {output}", status=1)
@@ -79,7 +85,7 @@ def test_an_earlier_output_survives_until_a_run_ends_well(run, relay, output):
 @OUTPUTS
 def test_resume_names_a_change(run, model, relay, output):
     save("in.jsonl", ROWS[:3])
-    run(same := f"in.jsonl --output {output} --candidate-ids 1,2")
+    run((same := f"in.jsonl --output {output}") + (ids := " --candidate-ids 1,2"))
     if output == "out.jsonl":
         record = json.loads(Path("out.jsonl.run").read_text())
     else:
@@ -97,12 +103,13 @@ def test_resume_names_a_change(run, model, relay, output):
             "--stride 4": "another --stride",
             f"--url {relay.url}": f"another model: {model}, and not another",
         }.items():
+            change += ids * ("candidate" not in change)
             assert words in run(f"{same} --resume {change}", status=1)
             assert snapshot() == before
     save("in.jsonl", [ROWS[0], ROWS[1] | {"id": 7}, *ROWS[2:5]])
-    assert 'line 2 of the input: "id" differs' in run(f"{same} --resume", status=1)
+    assert 'line 2 of the input: "id" differs' in run(f"{same}{ids} --resume", status=1)
     save("in.jsonl", ROWS[:5])
-    assert "5 items" in run(f"{same} --resume --url {relay.url} --any-model")
+    assert "5 items" in run(f"{same}{ids} --resume --url {relay.url} --any-model")
 
 
 def test_a_run_outlasts_a_server_that_is_away_or_busy(run, relay):
@@ -183,7 +190,7 @@ def test_a_stride_sends_a_short_row_once(run, relay):
     dense, long = "a,b," * 5, "word " * 40  # the first looks short, and has 20 tokens
     save("in.jsonl", [{"text": text} for text in ("Short.", dense, long)])
     run(f"in.jsonl --url {relay.url} --stride 8 --window 16 --output out.jsonl")
-    texts = [([x["continuation"] for x in items], only) for items, only in sent(relay)]
+    texts = [([x["continuation"] for x in items], only) for items, only in sent(relay)[1:]]
     assert texts[:2] == [(["Short.", dense], False), ([dense, long], True)] and len(texts) == 3
     assert len(texts[2][0]) == 2 + 5
     found = [row["score"] for row in load("out.jsonl")]
@@ -206,3 +213,76 @@ def test_a_row_whose_logprobs_are_not_finite(run, relay, output):
     assert "9 rows are kept" in messages
     assert "39 items" in run(f"{flags} --resume --skip-errors")
     assert [row["id"] for row in load(output) if row["score"] is None] == [10]
+
+
+@OUTPUTS
+def test_a_second_run_on_one_output_is_refused(run, relay, output):
+    save("in.jsonl", ROWS)
+    arrived, refused = threading.Event(), threading.Event()
+    relay.intercept = lambda *_: arrived.set() or (refused.wait(60) and None)
+    arguments = [COMMAND, "score", "in.jsonl", "--url", relay.url, "--output", output]
+    with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as first:
+        assert arrived.wait(60)
+        os.symlink(output, f"link.{output}")
+        for flags in output, f"{output} --resume", f"link.{output}":
+            assert "another run is writing" in run(f"in.jsonl --output {flags}", status=1)
+        refused.set()
+    assert first.returncode == 0 and [row["id"] for row in load(output)] == list(range(40))
+    assert not Path(f"{output}.lock").exists()
+
+
+@OUTPUTS
+def test_an_empty_text_keeps_its_row(run, output):
+    rows = [{"text": ""}] * 9 + [{"text": "a"}, {"prompt": "q", "chosen": "a", "rejected": ""}]
+    save("in.jsonl", rows)
+    for flags in "", "--resume --html page.html":
+        assert "10 of 11 rows skipped as empty" in run(f"in.jsonl --output {output} {flags}")
+        *empty, good, pair = load(output)
+        assert [(row["score"], "score_error" in row) for row in empty] == [(None, False)] * 9
+        assert good["score"]["logprobs"] and pair["chosen_score"] and not pair["rejected_score"]
+
+
+def test_the_run_says_what_it_scores(run):
+    save("in.jsonl", [{"Prompt": "q", "chosen": "a", "rejected": "b", "text": None}])
+    assert 'Scoring "chosen" and "rejected", after "prompt"\n' in run("in.jsonl")
+    assert 'Scoring "chosen", with no column as' in run("in.jsonl --field chosen --context-field=")
+
+
+def test_each_result_column_keeps_its_record(run):
+    save("in.jsonl", ROWS[:2])
+    run("in.jsonl --output a.jsonl --temperature 2")
+    run("a.jsonl --output b.parquet --score-field ref --temperature 3")
+    run("b.parquet --output c.jsonl --score-field third")
+    run("c.jsonl --output d.jsonl --temperature 4")
+    for name, expected in (
+        ("c", {"score": 2, "ref": 3, "third": 1}),
+        ("d", {"score": 4, "ref": 3, "third": 1}),
+    ):
+        record = json.loads(Path(f"{name}.jsonl.run").read_text())
+        options = [each["options"] for each in (record, *record["earlier"])]
+        assert len(options) == 3
+        assert {each["--score-field"]: each["--temperature"] for each in options} == expected
+
+
+@OUTPUTS
+def test_an_output_from_earlier_rules_is_not_continued_by_these(run, output):
+    """Version 0.1.0 scored the first row with no context, as the flag does here."""
+    rows = [{"prompt": "Once upon", "continuation": " a time"}, *[{"continuation": "a"}] * 12]
+    save("in.jsonl", rows[:-1])
+    run("in.jsonl --output out.jsonl --context-field=")
+    if output == "out.parquet":
+        pq.write_table(pa.Table.from_pylist(load("out.jsonl")), output)
+    Path("out.jsonl.run").unlink()
+    save("in.jsonl", rows)
+    before = snapshot()
+    assert "line 1 now gets another result" in run(f"in.jsonl --output {output} --resume", status=1)
+    assert snapshot() == before
+
+
+def test_a_connection_is_probed_so_that_a_lost_host_shows(server):
+    score(server.url, [{"continuation": "a"}])
+    port = int(server.url.rpartition(":")[2])
+    [own, *_] = [x for x in psutil.Process().net_connections() if x.raddr and x.raddr.port == port]
+    with socket.fromfd(own.fd, own.family, own.type) as connection:
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 60_000

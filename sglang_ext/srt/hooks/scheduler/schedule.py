@@ -27,7 +27,10 @@ def order_queue(original: Original, policy: Any, queue: Any, *args: Any, **kwarg
 def prefix_limit(original: Original, req: Req, *args: Any) -> int:
     """The prefix cache holds no hidden states, so rows that we score must be computed."""
     limit, start, pack = original(req, *args), wanted_from(req), pack_of(req)
-    return limit if start < 0 else min(limit, pack.root if pack else start)
+    if start < 0:
+        return limit
+    Runtime.current.weights.before_match(req)
+    return min(limit, pack.root if pack else start)
 
 
 def admit(

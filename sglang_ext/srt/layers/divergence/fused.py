@@ -36,10 +36,10 @@ def fused_divergence(
     temperature: float | Tensor = 1.0,
     *,
     bias: Tensor | None = None,
-    logit_scale: float = 1.0,
+    logit_scale: float | None = 1.0,
     softcap: float | None = None,
     teacher_bias: Tensor | None = None,
-    teacher_logit_scale: float = 1.0,
+    teacher_logit_scale: float | None = 1.0,
     teacher_softcap: float | None = None,
     vocab_size: int | None = None,
     shard: VocabShard | None = None,
@@ -54,8 +54,8 @@ def fused_divergence(
     teacher = checks.checked_head(teacher_hidden, teacher_weight, *options, "teacher_")
     checks.check_rows(hidden, temperature)
     checks.check_device("teacher_hidden", teacher_hidden, hidden)
-    if len(teacher_hidden) != len(hidden):
-        raise ValueError(f"teacher_hidden has {len(teacher_hidden)} rows, and hidden {len(hidden)}")
+    if (rows := teacher_hidden.shape[:-1]) != hidden.shape[:-1]:
+        raise ValueError(f"teacher_hidden has {[*rows]} rows, and hidden {[*hidden.shape[:-1]]}")
     if len(weight) != len(teacher_weight) and (vocab_size is None or shard is not None):
         raise ValueError(
             f"weight has {len(weight)} rows, and teacher_weight {len(teacher_weight)}: "
@@ -64,11 +64,11 @@ def fused_divergence(
     vocab_size = checks.checked_vocab_size(vocab_size, weight, shard)
     checks.checked_vocab_size(vocab_size, teacher_weight, shard, "teacher_weight")
 
-    inverse = checks.inverse(temperature, hidden)
+    inverse = checks.inverse(checks.flat(temperature, rows), student[0])
     call = Call([Side.of(*student, inverse), Side.of(*teacher, inverse)], vocab_size, shard)
     kl, argmax = autograd.apply("divergence", call)
     # Copies, so that a caller may change them in place.
-    return Divergence(kl[1].clone(), kl[0].clone(), argmax[0].clone(), argmax[1].clone())
+    return Divergence(*(x.reshape(rows).clone() for x in (kl[1], kl[0], *argmax)))
 
 
 def _backend(call: Call) -> ModuleType:

@@ -1,6 +1,8 @@
 """The arguments of the tensor functions: checked, and brought into one form."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ def checked_head(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    logit_scale: float,
+    logit_scale: float | None,
     softcap: float | None,
     prefix: str = "",
 ) -> tuple[Tensor, Head]:
@@ -20,9 +22,16 @@ def checked_head(
 
     Every head of both public functions comes in here. Errors name an argument with its `prefix`.
     """
-    if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1]:
+    for name, tensor in ("hidden", hidden), ("weight", weight), ("bias", bias):
+        if hasattr(tensor, "device_mesh"):
+            raise ValueError(
+                f"{prefix}{name} is a DTensor. Under FSDP2, call this inside the head's forward, "
+                f"where it is whole, or pass {name}.full_tensor(grad_placements=[Partial('avg')]). "
+                "Under tensor parallelism, pass its to_local() with shard= and vocab_size="
+            )
+    if hidden.ndim < 1 or weight.ndim != 2 or hidden.shape[-1] != weight.shape[1]:
         raise ValueError(
-            f"{prefix}hidden must be [N, H] and {prefix}weight [V, H], not {list(hidden.shape)} "
+            f"{prefix}hidden must be [..., H] and {prefix}weight [V, H], not {list(hidden.shape)} "
             f"and {list(weight.shape)}"
         )
     check_device(f"{prefix}weight", weight, hidden)
@@ -39,7 +48,7 @@ def checked_head(
     if torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-    return hidden, Head(weight, bias, logit_scale, softcap)
+    return flat(hidden, hidden.shape[:-1]), Head(weight, bias, logit_scale or 1.0, softcap)
 
 
 def check_rows(
@@ -48,7 +57,7 @@ def check_rows(
     targets: Tensor | None = None,
     candidate_ids: Tensor | None = None,
 ) -> None:
-    rows = hidden.shape[:1]
+    rows = hidden.shape[:-1]
     per_row = candidate_ids is not None and candidate_ids.ndim > 1
     for name, tensor, shape in (
         ("targets", targets, rows),
@@ -58,9 +67,9 @@ def check_rows(
         if not isinstance(tensor, Tensor):
             continue
         found = tensor.shape[:-1] if name == "candidate_ids" else tensor.shape
-        if found != shape or tensor.ndim == 0:
+        if found != shape or (tensor.ndim == 0 and rows):
             raise ValueError(
-                f"{name} has shape {list(tensor.shape)}, which does not fit {len(hidden)} rows"
+                f"{name} has shape {list(tensor.shape)}, which does not fit rows of {list(rows)}"
             )
         check_device(name, tensor, hidden)
         if tensor.is_floating_point() and name != "temperature":
@@ -69,6 +78,17 @@ def check_rows(
             raise RuntimeError(f"{name} wants a gradient, and none is computed for it: detach it")
     if not isinstance(temperature, Tensor) and not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be a finite number above 0, not {temperature}")
+
+
+def flat(value: Any, rows: torch.Size) -> Any:
+    """Return a tensor with one dimension in place of its leading `rows`. A number stays one."""
+    if not isinstance(value, Tensor) or len(rows) == 1:
+        return value
+    return value.reshape(rows.numel(), *value.shape[len(rows) :])
+
+
+def unflat(parts: Iterable[Tensor | None], rows: torch.Size) -> list[Any]:
+    return [x if x is None else x.reshape((*rows, *x.shape[1:])) for x in parts]
 
 
 def check_device(name: str, tensor: Tensor, hidden: Tensor) -> None:

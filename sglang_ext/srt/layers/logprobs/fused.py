@@ -28,10 +28,11 @@ def fused_logprobs(
     return_entropy: bool = False,
     return_ranks: bool = False,
     bias: Tensor | None = None,
-    logit_scale: float = 1.0,
+    logit_scale: float | None = 1.0,
     softcap: float | None = None,
     vocab_size: int | None = None,
     shard: VocabShard | None = None,
+    ignore_index: int | None = -100,
 ) -> Logprobs:
     """Score `targets` [N] under the logits `hidden` [N, H] @ `weight` [V, H].T, never holding them.
 
@@ -39,19 +40,35 @@ def fused_logprobs(
     in that order. `candidate_ids` is [m] or [N, m]. Rows of `weight` from `vocab_size` on are
     padding, and an id outside the vocabulary scores minus infinity. With `shard`, `weight` and
     `bias` are this rank's part, `vocab_size` is the whole, and every rank gets the whole result.
-    Its values have gradients for `hidden`, `weight` and `bias`.
+    Its values have gradients for `hidden`, `weight` and `bias`. A target of `ignore_index` scores
+    0, with no gradient. N may be several dimensions, which the results keep.
 
     Half precision on CUDA runs the Triton kernels, as does float32 `hidden` under a bf16 `weight`
     whose width is a multiple of 128. All else runs blocked PyTorch. Neither syncs.
     """
-    hidden, head = checks.checked_head(hidden, weight, bias, logit_scale, softcap)
+    rows, head = checks.checked_head(hidden, weight, bias, logit_scale, softcap)
     checks.check_rows(hidden, temperature, targets, candidate_ids)
+    shape, wanted = hidden.shape[:-1], Wanted(top_k, return_entropy, return_ranks)
     vocab_size = checks.checked_vocab_size(vocab_size, weight, shard)
     if not 0 <= top_k <= vocab_size:
         raise ValueError(f"top_k must be between 0 and {vocab_size}, not {top_k}")
-    rows, weight, wanted = len(hidden), head.weight, Wanted(top_k, return_entropy, return_ranks)
     if candidate_ids is not None:
-        candidate_ids = candidate_ids.long().expand(rows, -1)
+        candidate_ids = checks.flat(candidate_ids.long().expand(*shape, -1), shape)
+    targets, temperature = checks.flat(targets, shape), checks.flat(temperature, shape)
+    out = _scores(
+        rows, head, targets, temperature, Call([], vocab_size, shard, candidate_ids, wanted)
+    )
+    if ignore_index is not None:
+        out.logprobs.masked_fill_(targets.long() == ignore_index, 0)
+    return out if len(shape) == 1 else Logprobs(*checks.unflat(out, shape))
+
+
+def _scores(
+    hidden: Tensor, head: Head, targets: Tensor, temperature: float | Tensor, asked: Call
+) -> Logprobs:
+    """Choose the path. `asked` has no side yet, and only the candidates as its ids."""
+    (_, vocab_size, shard, candidate_ids, wanted), rows = asked, len(hidden)
+    weight, bias, top_k = head.weight, head.bias, wanted.top_k
     if checks.is_recorded(hidden, weight, bias):
         side = Side.of(hidden, head, checks.inverse(temperature, hidden))
         ids = targets.long()[:, None]
@@ -61,13 +78,13 @@ def fused_logprobs(
 
     candidates = None if candidate_ids is None else candidate_ids.shape[1]
     out = Logprobs.empty(rows, wanted, candidates, hidden.device)
-    plain = shard is None and bias is None and softcap is None and hidden.dtype == weight.dtype
+    plain = shard is None and bias is None and head.softcap is None and hidden.dtype == weight.dtype
     few = min(_FEW_ROWS * (2 if 0 < top_k <= 128 else 1), _FEW_LOGITS // vocab_size)
     if plain and 0 < rows <= few and runs_kernels(hidden, weight, top_k):
         from sglang_ext.srt.layers.logprobs.scan.launchers import scan_into
 
         logits = _float32_matmul(hidden, weight[:vocab_size])
-        scan_into(out, logits, targets, temperature, logit_scale, candidate_ids)
+        scan_into(out, logits, targets, temperature, head.scale, candidate_ids)
     else:
         side = Side(hidden, head, checks.inverse(temperature, hidden))
         score_head(Call([side], vocab_size, shard), targets, candidate_ids, out)

@@ -6,6 +6,7 @@ from torch import nn
 
 from sglang_ext.srt.compat import api
 from sglang_ext.srt.compat.api import LogitsProcessor, Scheduler
+from sglang_ext.srt.managers.scheduler.logprobs import own_head
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Capabilities:
         slots = scheduler.max_total_num_tokens - 2 * scheduler.page_size
         roomy = scheduler.max_req_len >= window - 1 and slots > window
         return cls(
-            logprob_conflict=first_conflict(conflicts) or _head_conflict(runner.model),
+            logprob_conflict=first_conflict(conflicts) or _head_conflict(runner.model, config),
             output_conflict=first_conflict(samplers | exact),
             guidance_conflict=first_conflict(decoding_pairs),
             guided_scoring_conflict=first_conflict(pairs),
@@ -74,11 +75,11 @@ def first_conflict(conditions: dict[str, bool]) -> str | None:
     return next((name for name, holds in conditions.items() if holds), None)
 
 
-def _head_conflict(model: nn.Module) -> str | None:
+def _head_conflict(model: nn.Module, config: object) -> str | None:
     """Return a conflict if the model's own processor may bypass the method that we hook."""
     for module in model.modules():
         if isinstance(module, LogitsProcessor):
             kind = type(getattr(module, "input_logprob_processor", None))
             if getattr(kind, "forward", None) is not api.InputLogprobProcessor.forward:
                 return "this model's own input_logprob_processor"
-    return None
+    return own_head.conflict(model, config)

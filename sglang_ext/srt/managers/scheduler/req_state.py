@@ -67,7 +67,9 @@ class LogprobState:
     asked: LogprobRequest
     start: int = -1  # the first position whose row is wanted, until the prompt is scored
     prompt: PromptScores | None = None
-    weight_versions: set[str] = field(default_factory=set)  # under which its chunks ran
+    # The count of updates when its prefix was matched and when each chunk ran, and the last label.
+    weights: set[int] = field(default_factory=set)
+    weight_version: str | None = None
     output: OutputRecords | None = None  # None unless we compute the output's logprobs too
 
 
@@ -113,9 +115,9 @@ class ExtState:
         if (logprobs := self.logprobs) is not None:
             if (scores := logprobs.prompt) is not None and scores.filled == len(scores.positions):
                 arrays = scores.arrays | {"token_ids": scores.token_ids}
-                versions = logprobs.weight_versions
-                version = min(versions) if len(versions) == 1 else None
-                prompt = io_struct.PromptResult(scores.first_id, arrays, version, scores.packed)
+                version = logprobs.weight_version if len(logprobs.weights) == 1 else None
+                facts = version, max(logprobs.weights), scores.packed
+                prompt = io_struct.PromptResult(scores.first_id, arrays, *facts)
                 logprobs.prompt = None
             if logprobs.output is not None:
                 records = logprobs.output.take(sent_tokens)

@@ -24,6 +24,7 @@ from sglang_ext.srt.managers.scheduler.remasking.loop import Denoiser
 from sglang_ext.srt.managers.scheduler.req_state import Result, Store, prompt_rows
 from sglang_ext.srt.managers.scheduler.scoring.admission import Fairness, SharedPrefixes
 from sglang_ext.srt.managers.scheduler.scoring.packs import PackedBatch, Packing
+from sglang_ext.srt.managers.scheduler.scoring.weights import Weights
 from sglang_ext.srt.managers.scheduler.thinking import Budgets
 
 
@@ -85,6 +86,7 @@ class Runtime:
         self.device = torch.device(scheduler.device)
         self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
         self.packing, self.fairness = Packing(scheduler, self.capabilities), Fairness()
+        self.weights = Weights()
         algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
         self.remasking: Denoiser | None = None
         if isinstance(algorithm, Remasking):

@@ -13,6 +13,7 @@ from sglang_ext.api.scoring import Messages
 from sglang_ext.srt.compat import api
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizerManager
 from sglang_ext.tokenization.joins import Ids
+from sglang_ext.tokenization.messages import fitted
 from sglang_ext.tokenization.turns import Render, TurnFinder
 
 _ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython"
@@ -27,7 +28,7 @@ class ChatOptions(NamedTuple):
 
 class Conversation(NamedTuple):
     ids: Ids
-    turns: dict[int, range]  # the positions of each scored message
+    turns: list[tuple[int, range]]  # each scored run of positions, with its message
     images: list[Any]
     last_image: int  # the message that holds it
 
@@ -54,7 +55,9 @@ class Chats:
 
         The white space at that message's end comes apart, since a template may trim it.
         """
-        plain, images = self._plain(messages)
+        (plain, images), render = self._plain(messages), self._renderer(options)
+        plain[-1]["content"] = plain[-1].get("content") or ""
+        plain = fitted(plain, render)
         if plain[-1].get("tool_calls"):
             raise ValueError("an assistant message with tool calls cannot be continued")
         holder, key = plain[-1], "content"
@@ -64,7 +67,7 @@ class Chats:
             holder, key = holder[key][-1], "text"
         written, kept = holder[key], holder[key].rstrip()
         holder[key] = kept + _END
-        text, found, _ = self._renderer(options)(plain, False).rpartition(_END)
+        text, found, _ = render(plain, False).rpartition(_END)
         if not found:
             raise ValueError("the last turn cannot be located in the chat template's text")
         return text, written[len(kept) :], [image for _, image in images]
@@ -79,18 +82,20 @@ class Chats:
         (plain, images), render = self._plain(messages), self._renderer(options)
         own = (options.chat_template_kwargs or {}).get("chat_template")
         own = own or self._route.default_chat_template_kwargs.get("chat_template")
-        turns = TurnFinder(plain, render, self.tokenizer.get_chat_template(own, options.tools))
-        ids, tokens_of = self._encode(turns.text)
-        found, stop = {}, 1  # the first token has nothing to be predicted from
+        template = self.tokenizer.get_chat_template(own, options.tools)
+        turns = TurnFinder(fitted(plain, render), render, template)
+        ids, tokens_of = self._encode(turns.text + turns.ending * (len(plain) - 1 in scored))
+        found, stop = [], 1  # the first token has nothing to be predicted from
         for index in scored:
-            span = turns.span(index)
-            if not span or not (tokens := tokens_of(*span)) or tokens.stop <= stop:
+            runs = [tokens_of(*span) for span in turns.spans(index)]
+            if not runs or not all(runs) or runs[-1].stop <= stop:
                 raise ValueError(
                     f"the assistant turn of message {index} cannot be located in the chat "
                     "template's text"
                 )
-            found[index], stop = range(max(stop, tokens.start), tokens.stop), tokens.stop
-        if found.keys() & (index for index, _ in images):
+            for run in runs:
+                found.append((index, range(max(stop, run.start), stop := run.stop)))
+        if {index for index, _ in images}.intersection(scored):
             raise ValueError("a scored turn cannot hold an image")
         return Conversation(ids, found, [i for _, i in images], images[-1][0] if images else -1)
 
@@ -148,14 +153,16 @@ class Chats:
             own: list[Any] = []
             try:
                 expected = _count_images(message)
-                api.normalize_assistant_tool_call_arguments(message)
-                message = api.process_content_for_template_format(message, form, own, [], [], [])
+                if isinstance(message.get("content"), list):
+                    parts = api.process_content_for_template_format(message, form, own, [], [], [])
+                    message["content"] = api.normalize_tool_content(
+                        message["role"], parts["content"]
+                    )
             except ValueError as error:
                 raise ValueError(f"message {index}: {error}") from error
             if len(own) != expected:
                 raise ValueError(f"message {index}: this model's chat template takes no images")
-            content = api.normalize_tool_content(message["role"], message.get("content", ""))
-            plain.append(message | {"content": content})
+            plain.append(message)
             images += [(index, image) for image in own]
         return plain, images
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from sglang_ext.api import limits
 from sglang_ext.api.errors import Code, ItemError
+from sglang_ext.api.limits import MAX_TEXT_BYTES
 from sglang_ext.api.scoring import Item, Messages, Part, ScoreRequest, TokenIds
 from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.tokenizer.chats import ChatOptions, Chats
@@ -21,6 +22,7 @@ MAX_MESSAGES = 1024
 # Tokenizing takes some 300 bytes of memory for each of a text's. No real text that fits the window
 # has more bytes than this for each token, and a short one is not worth refusing.
 _BYTES_PER_TOKEN, _ALWAYS_TOKENIZED = 16, 2**20
+_MOST_CHAT_BYTES = 2**21  # under `tokenize_only`
 _NO_CHAT, _NOT_IDS = ChatOptions(), (str, list)
 
 # An item's ids in an even number of runs: one of context, one that is scored, and so on.
@@ -57,7 +59,7 @@ class ItemEncoder:
                 context = context if type(context := item.get("context")) is str else ""
                 # A lone surrogate would fail the whole batch. Its item is refused later.
                 whole = (context + continuation).encode(errors="replace")
-                total += len(whole) * (fits := len(whole) < self.most_bytes)
+                total += len(whole) * (fits := len(whole) < _ALWAYS_TOKENIZED)
                 if fits and total <= limits.MAX_TOKENS:
                     texts += [(text := whole.decode()), text[: len(context)].rstrip()]
         if not texts:
@@ -75,39 +77,46 @@ class ItemEncoder:
         else:
             if type(context) is list or type(continuation) is list:
                 options = _chat_options(item, request)
-            if not request.tokenize_only:
-                self._check_size(context, continuation, *filter(None, options))
+            # Only plain text can be tokenized a slice at a time.
+            most = (
+                _MOST_CHAT_BYTES if list in map(type, (context, continuation)) else MAX_TEXT_BYTES
+            )
+            most = max(most, self.most_bytes) if request.tokenize_only else self.most_bytes
+            self._check_size(most, context, continuation, *filter(None, options))
             if type(continuation) is list:
                 before_turns = context if type(context) is list else []
                 return self._conversation(before_turns, continuation, options, request)
             head = self._context(context, options)
-            before, after = (array("q", ids) for ids in self._join(head, continuation))
+            before, after = map(_packed, self._join(head, continuation))
             images = images or head.images
+        if len(after) and after[0] == before[0] and not len(context):  # it has its own BOS
+            after = after[1:]
         return (before, after), Images(images, len(before), as_ids) if images else None
 
     def negative(self, item: Item, request: ScoreRequest) -> np.ndarray:
-        self._check_size(item.negative_context)
-        context = self._context(item.negative_context, _chat_options(item, request))
+        options = _chat_options(item, request)
+        self._check_size(self.most_bytes, item.negative_context, *filter(None, options))
+        context = self._context(item.negative_context, options)
         return self._without_images(context)
 
     def prompt(self, prompt: Part, chat: ChatOptions = _NO_CHAT) -> np.ndarray:
         """Return the ids that SGLang's own routes would give a prompt, or BOS if it is empty."""
-        self._check_size(prompt)
+        self._check_size(self.most_bytes, prompt)
         if isinstance(prompt, list):
             return self._without_images(self._generation_prompt(prompt, chat))
         if isinstance(prompt, str):
             prompt = self.texts.tokenizer.encode(prompt) if prompt else []
         return self._without_images(Context(prompt))
 
-    def _check_size(self, *parts: object) -> None:
+    def _check_size(self, most: int, *parts: object) -> None:
         """Refuse texts or messages that are far too long, before they are tokenized."""
         size = sum([limits.size(part, 1, limits.MAX_BODY_BYTES) for part in parts])
-        if size > self.most_bytes:
-            raise ItemError(
-                f"has some {size} bytes or ids, and the limit is {self.most_bytes}, for the "
-                f"context window of {self.manager.model_config.context_len}",
-                Code.TOO_LONG,
-            )
+        if size > most:
+            cause = f"has some {size} bytes or ids, and the limit is {most}"
+            if most != self.most_bytes:
+                raise ItemError(cause, Code.TOO_LARGE)
+            window = self.manager.model_config.context_len
+            raise ItemError(f"{cause}, for the context window of {window}", Code.TOO_LONG)
 
     def _conversation(
         self, context: Messages, continuation: Messages, options: ChatOptions, request: ScoreRequest
@@ -118,12 +127,14 @@ class ItemEncoder:
         scored = [i for i, m in enumerate(continuation, len(context)) if _is_assistant(m)]
         if not scored:
             raise ValueError('has no message with the role "assistant" to score')
+        if not (scored := [index for index in scored if messages[index].get("weight", 1) != 0]):
+            raise ItemError("has only answers with a weight of 0", Code.EMPTY)
         scored = scored if request.scored_turns == "all" else scored[-1:]
         found = self.chats.conversation(messages, scored, options)
         ids, turns = array("q", found.ids), found.turns
-        cuts = [cut for turn in turns.values() for cut in (turn.start, turn.stop)]
+        cuts = [cut for _, turn in turns for cut in (turn.start, turn.stop)]
         runs = [ids[start:stop] for start, stop in pairwise([0, *cuts, len(ids), len(ids)])]
-        later = (turn.start for index, turn in turns.items() if index > found.last_image)
+        later = (turn.start for index, turn in turns if index > found.last_image)
         return runs, Images(found.images, next(later, len(ids))) if found.images else None
 
     def _context(self, context: Part, options: ChatOptions) -> Context:
@@ -191,6 +202,10 @@ class ItemEncoder:
                 if (token := getattr(source, name, None)) is not None:
                     return int(np.ravel(token)[0])
         return None
+
+
+def _packed(ids: Any) -> TokenIds:
+    return array("q", ids) if isinstance(ids, list) else ids
 
 
 def _is_assistant(message: dict[str, Any]) -> bool:

@@ -139,7 +139,7 @@ def test_candidates_and_ids_outside_the_vocabulary(backend):
     expected = reference(hidden, weight)
     shared = torch.tensor([299, 0, 0], device=DEVICE)
     per_row = torch.arange(5 * 30, device=DEVICE, dtype=torch.int32).view(30, 5).T
-    targets[:2] = torch.tensor([-100, 300])
+    targets[:2] = torch.tensor([-1, 300])
     for ids in shared, per_row:
         out = fused_logprobs(hidden, weight, targets, candidate_ids=ids)
         close(out.candidate_logprobs, expected.gather(1, ids.long().expand(5, -1)))

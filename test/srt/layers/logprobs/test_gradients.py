@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.devices import use_kernels
 from support.heads import DEVICE, GPU, gpu_only, inputs, on_ranks, reference, sweep_as_before_hopper
-from torch.nn.functional import pad
+from torch import distributed
+from torch.distributed.tensor import Partial, Shard, distribute_tensor
+from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -110,7 +112,7 @@ def agree_on_divergences(teacher, *leaves, **options):
 @pytest.mark.parametrize(("rows", "width", "vocab"), SHAPES)
 def test_round_and_awkward_shapes(backend, rows, width, vocab):
     hidden, weight, targets = inputs(rows, width, vocab)
-    targets[1::3] = -100
+    targets[1::3] = -1
     ids = torch.stack([targets, targets, targets.roll(1), targets * 0 + vocab], 1)
     agree_on_scores(targets, ids, 2 if GPU or rows < 99 else 0, hidden, weight)
     agree_on_divergences(inputs(rows, width + 24, vocab, seed=1)[:2], hidden, weight)
@@ -327,3 +329,60 @@ def test_real_sizes_are_no_less_exact_than_plain_bf16_and_make_no_sync(kind, row
         sum(out.sum() for out in ours(hidden.requires_grad_(), weight.requires_grad_())).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("ignored", [-100, 7])
+def test_a_trainers_batch_equals_cross_entropy(backend, ignored):
+    hidden, weight, targets = inputs(12, 64, 600)
+    targets[::3] = ignored
+    hidden, targets = hidden.view(3, 4, 64), targets.view(3, 4)
+    options = {"logit_scale": None, "softcap": None} | ({"ignore_index": 7} if ignored > 0 else {})
+
+    def exact(hidden, weight):
+        logits = (hidden @ weight.T).transpose(1, 2)
+        return [-cross_entropy(logits, targets, ignore_index=ignored, reduction="none")]
+
+    def ours(hidden, weight):
+        return [fused_logprobs(hidden, weight, targets, **options).logprobs * (targets != ignored)]
+
+    agree(ours, exact, hidden, weight)
+    close = partial(torch.testing.assert_close, atol=5e-4, rtol=0, check_dtype=False)
+    found = fused_logprobs(hidden, weight, targets, **options).logprobs
+    close(found, *exact(hidden.double(), weight.double()))
+
+
+@pytest.mark.parametrize("rows", [(2, 3), (1, 2, 3), (2, 0), ()])
+def test_results_keep_the_leading_dimensions(rows):
+    hidden, weight, targets = inputs(count := math.prod(rows), 64, 50)
+    heat, ids = (
+        torch.rand(count, device=DEVICE) + 0.5,
+        targets[:, None] // torch.tensor([2, 3], device=DEVICE),
+    )
+
+    def results(hidden, targets, heat, ids):
+        scores = fused_logprobs(
+            hidden, weight, targets, 2, heat, candidate_ids=ids, return_ranks=True
+        )
+        kl = fused_divergence(hidden, weight, -hidden, weight, heat, teacher_logit_scale=None)
+        return [part for part in (*scores, *kl) if part is not None]
+
+    def shaped(parts):
+        return [part.reshape((*rows, *part.shape[1:])) for part in parts]
+
+    flat = hidden, targets, heat, ids
+    torch.testing.assert_close(results(*shaped(flat)), shaped(results(*flat)))
+
+
+def test_a_dtensor_is_refused_with_what_to_pass():
+    hidden, weight, targets = (part.cpu() for part in inputs(2, 64, 50, dtype=torch.float32))
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        sharded = distribute_tensor(weight, distributed.init_device_mesh("cpu", (1,)), [Shard(0)])
+        with pytest.raises(ValueError, match=r"weight\.full_tensor\(grad_placements"):
+            fused_logprobs(hidden, sharded.requires_grad_(), targets)
+        whole = sharded.full_tensor(grad_placements=[Partial("avg")])
+        fused_logprobs(hidden, whole, targets).logprobs.sum().backward()
+        cross_entropy(hidden @ weight.requires_grad_().T, targets, reduction="sum").backward()
+        torch.testing.assert_close(sharded.grad.full_tensor(), -weight.grad, atol=1e-4, rtol=0)
+    finally:
+        distributed.destroy_process_group()

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sglang_ext.srt.compat import api
 from sglang_ext.srt.compat.api import LogitsProcessor
@@ -33,14 +33,15 @@ def is_fusable(processor: LogitsProcessor, head: nn.Module) -> bool:
     )
 
 
-def fused_options(processor: LogitsProcessor, weight: Tensor) -> dict[str, Any]:
-    """Options of `fused_logprobs`. There is no bias, since SGLang samples without a head's bias."""
-    shard, stored_size = None, len(weight)
+def fused_options(processor: LogitsProcessor, head: Any) -> dict[str, Any]:
+    """Return the keywords of `fused_logprobs` for this head."""
+    shard, stored_size = None, len(head.weight)
     if processor.do_tensor_parallel_all_gather:
         group = api.get_parallel().tp_group
         shard = VocabShard(group.rank_in_group, lambda part: group.all_gather(part[None], dim=0))
         stored_size *= group.world_size
     return {
+        "bias": getattr(head, "bias", None),
         "logit_scale": processor.logit_scale or 1.0,
         "softcap": processor.final_logit_softcapping or None,
         "vocab_size": min(api.live_vocab_size(processor), stored_size),
@@ -49,8 +50,8 @@ def fused_options(processor: LogitsProcessor, weight: Tensor) -> dict[str, Any]:
 
 
 def warm_up(model: nn.Module) -> None:
-    if (found := _fusable_head(model)) and chunks.runs_kernels(found[1], found[1]):
-        fused.warm_up(found[1], **fused_options(*found))
+    if (found := _fusable_head(model)) and chunks.runs_kernels(*[found[1].weight] * 2):
+        fused.warm_up(found[1].weight, **fused_options(*found))
 
 
 def describe(model: nn.Module, capabilities: Capabilities) -> str:
@@ -66,10 +67,11 @@ def describe(model: nn.Module, capabilities: Capabilities) -> str:
             "SGLang's chunks, because of LoRA, quantisation, DP attention, --lm-head-vp-size or an "
             "overridden head"
         )
-    return f"fused, in {'Triton' if chunks.runs_kernels(found[1], found[1]) else 'blocked PyTorch'}"
+    weight = found[1].weight
+    return f"fused, in {'Triton' if chunks.runs_kernels(weight, weight) else 'blocked PyTorch'}"
 
 
-def _fusable_head(model: nn.Module) -> tuple[LogitsProcessor, Tensor] | None:
+def _fusable_head(model: nn.Module) -> tuple[LogitsProcessor, Any] | None:
     """A model names its head `lm_head`, or ties its embedding."""
     for owner in model.modules():
         processor = getattr(owner, "logits_processor", None)
@@ -77,5 +79,5 @@ def _fusable_head(model: nn.Module) -> tuple[LogitsProcessor, Tensor] | None:
         if head is None:
             head = getattr(getattr(owner, "model", None), "embed_tokens", None)
         if isinstance(processor, LogitsProcessor) and head is not None:
-            return (processor, head.weight) if is_fusable(processor, head) else None
+            return (processor, head) if is_fusable(processor, head) else None
     return None

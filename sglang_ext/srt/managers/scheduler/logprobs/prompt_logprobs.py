@@ -160,7 +160,7 @@ def _empty_scores(req: Req, asked: LogprobRequest, vocab_size: int) -> PromptSco
 def score_fused(
     groups: list[Group], states: Tensor, others: Others | None, processor: Any, head: Any
 ) -> list[Result]:
-    options, results = lm_head.fused_options(processor, head.weight), []
+    options, results = lm_head.fused_options(processor, head), []
     for group in groups:
         hidden = states.index_select(0, group.row_indices).to(head.weight.dtype)
         if group.guided and others is not None:
@@ -170,7 +170,7 @@ def score_fused(
         out = fused_logprobs(
             hidden, head.weight, group.targets, group.wanted.top_k, group.temperatures,
             candidate_ids=group.candidate_ids, return_entropy=group.wanted.entropy,
-            return_ranks=group.wanted.ranks, **options,
+            return_ranks=group.wanted.ranks, ignore_index=None, **options,
         )  # fmt: skip
         results.append(group.result(out))
     return results

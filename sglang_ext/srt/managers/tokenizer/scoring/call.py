@@ -20,7 +20,9 @@ def bounds_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return `arange(start, start + length)` for each start and length, joined."""
     bounds = bounds_of(lengths)
-    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths)
+    found = np.arange(bounds[-1])
+    found += np.repeat(starts - bounds[:-1], lengths)
+    return found
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class Sequences:
     @classmethod
     def of(cls, ids: np.ndarray, runs: np.ndarray, bounds: np.ndarray) -> "Sequences":
         """`runs` and `bounds` cut `ids` into runs and items. Every second run is scored."""
-        places = ranges(runs[1::2], np.diff(runs)[1::2])
-        scored_bounds = places.searchsorted(bounds)
-        positions = places - bounds[:-1].repeat(np.diff(scored_bounds))
+        positions = ranges(runs[1::2], np.diff(runs)[1::2])
+        scored_bounds = positions.searchsorted(bounds)
+        positions -= bounds[:-1].repeat(np.diff(scored_bounds))
         return cls(ids.astype(np.int32), bounds, positions, scored_bounds)
 
     def __getitem__(self, item: int) -> tuple[np.ndarray, np.ndarray]:
@@ -72,6 +74,7 @@ class Call:
     failed: set[int] = field(default_factory=set)
     reply_bytes: int = 0  # an estimate
     cached_tokens: int = 0
+    updates: set[int] = field(default_factory=set)  # how many each result's weights had had
 
     def fail(self, index: int, error: ItemError) -> None:
         """End the call with an item's error, or under `on_error="skip"`, that item alone."""

@@ -4,19 +4,25 @@ The processor gets the item up to the first scored token after its last image. T
 as the ids that it already is, since encoding it again could change them.
 """
 
+import dataclasses
+import io
+import math
 from typing import Any
 
 import numpy as np
+import pybase64
 import torch
+from PIL import ExifTags, Image, ImageOps
 
-from sglang_ext.srt.compat.api import TransformersAutoMultimodalProcessor
+from sglang_ext.api.limits import MAX_PIXELS
+from sglang_ext.srt.compat import api
 from sglang_ext.srt.managers.tokenizer.encoder import Images, ItemEncoder
 
 
 def request_fields(item: np.ndarray, images: Images, encoder: ItemEncoder) -> dict[str, Any]:
     """Return the fields of a `/generate` whose prompt is the processor's share of the item."""
     manager, ids = encoder.manager, item[: images.end].tolist()
-    if isinstance(manager.mm_processor, TransformersAutoMultimodalProcessor):
+    if isinstance(manager.mm_processor, api.TransformersAutoMultimodalProcessor):
         # It takes only text, and adds BOS even to a text that has it.
         bos = encoder.texts.bos
         ids = ids[len(bos) :] if ids[: len(bos)] == bos else ids
@@ -24,6 +30,39 @@ def request_fields(item: np.ndarray, images: Images, encoder: ItemEncoder) -> di
         return {"input_ids": ids, "image_data": images.data}
     text = manager.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return {"text": text, "image_data": images.data}
+
+
+def fetched(given: list[Any]) -> tuple[list[Any], int]:
+    """Return the images as their files' bytes, and their pixels in all. None is decoded yet."""
+    files = [_file(getattr(image, "url", image)) for image in given]
+    try:
+        pixels = sum(math.prod(Image.open(io.BytesIO(file)).size) for file in files)
+    except Image.DecompressionBombError:
+        pixels = MAX_PIXELS + 1
+    except OSError:
+        raise ValueError("an image cannot be decoded") from None
+    if pixels > MAX_PIXELS:
+        raise ValueError(f"its images are past the limit of {MAX_PIXELS} pixels")
+    return files, pixels
+
+
+def _file(image: Any) -> bytes:
+    if isinstance(image, Image.Image):  # an Engine's caller may give one
+        ImageOps.exif_transpose(image).save(buffer := io.BytesIO(), "TIFF")
+        return buffer.getvalue()
+    return api.get_image_bytes(image.removeprefix("file://") if isinstance(image, str) else image)
+
+
+def upright(given: Any, file: bytes) -> Any:
+    """Return the image for SGLang, turned as its EXIF says, as `datasets` and transformers do."""
+    image = Image.open(io.BytesIO(file))
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        turned = ImageOps.exif_transpose(image)
+        turned = turned.convert("RGB") if turned.mode in ("CMYK", "YCbCr") else turned
+        turned.save(buffer := io.BytesIO(), "PNG", compress_level=0)
+        file = buffer.getvalue()
+    url = f"data:image/*;base64,{pybase64.b64encode_as_string(file)}"
+    return dataclasses.replace(given, url=url, content_hash=None) if hasattr(given, "url") else url
 
 
 def expanded(

@@ -30,10 +30,11 @@ def description() -> dict[str, Any]:
     )
     reply = _object(
         results=_list(result),
+        weights=_list({"type": "string"}),
         usage=_object(prompt_tokens="integer", cached_tokens="integer", scored_tokens="integer"),
         model=_object(name=text, revision=text, dtype=text, quantization=text, chat_template=text),
     )
-    reply["properties"]["vocabulary"] = _object(size="integer", checksum=text)
+    reply["properties"]["vocabulary"] = _object(size="integer", checksum=text, bos="array")
     request = ScoreRequest.model_json_schema()
     request["properties"]["items"]["items"] = Item.model_json_schema()
     body = {"required": True, "content": {"application/json": {"schema": request}}}

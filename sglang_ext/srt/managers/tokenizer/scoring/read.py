@@ -43,8 +43,9 @@ def read(body: object, encoder: ItemEncoder) -> Call:
     _check_options(options, encoder.manager)
     call = Call(options, [None] * len(options.items))
     runs, counts = _read_items(call, encoder.with_cache(options.items))
-    ids = np.frombuffer(b"".join(runs), np.int64)
     run_bounds = bounds_of(np.fromiter(map(len, runs), np.int64, len(runs)))
+    ids = np.frombuffer(b"".join(runs), np.int64)
+    del runs
     call.sequences = Sequences.of(ids, run_bounds, run_bounds[bounds_of(counts)])
     _check_tokens(call, ids, config.vocab_size)
     values = 0 if options.tokenize_only else _count_values(call, config.hidden_size)
@@ -71,8 +72,9 @@ def _read_items(call: Call, encoder: ItemEncoder) -> tuple[list[Any], list[int]]
     """Return the runs of ids of all items, and the number of runs in each item."""
     options, limit = call.options, LengthLimit.of(encoder.manager)
     all_runs: list[Any] = []
-    counts, total, scores = [], 0, not options.tokenize_only
+    counts, total, negatives, scores = [], 0, 0, not options.tokenize_only
     for index, given in enumerate(options.items):
+        length = 0  # it counts even if the item fails, since tokenizing it took time
         try:
             context, continuation, item = parse_item(given)
             runs, images = encoder.encode(context, continuation, item, options)
@@ -85,13 +87,14 @@ def _read_items(call: Call, encoder: ItemEncoder) -> tuple[list[Any], list[int]]
                 call.images[index] = _checked_images(images, runs, options, encoder.manager)
             if item is not PLAIN_ITEM and scores:
                 _read_extras(call, index, item, runs, encoder)
+                negatives += len(call.negatives.get(index, ()))
         except (ValueError, RecursionError) as error:
             call.fail(index, error if isinstance(error, ItemError) else ItemError(str(error)))
-            runs, length = _STAND_IN, 0
+            runs = _STAND_IN
         all_runs += runs
         counts.append(len(runs))
         # One item alone may be longer, under `tokenize_only`.
-        if (total := total + length) > MAX_TOKENS and index:
+        if max(total := total + length, negatives) > MAX_TOKENS and index:
             raise TooLarge(f"items[{index}]: takes the call past its limit of {MAX_TOKENS} tokens")
     return all_runs, counts
 

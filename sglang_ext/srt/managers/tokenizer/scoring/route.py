@@ -1,10 +1,12 @@
 """Scoring over HTTP: our route, and the same call inside `/generate`, which routers pass on."""
 
 import asyncio
+import tempfile
+import time
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from http import HTTPStatus
-from typing import Any
+from typing import IO, Any
 
 import orjson
 from fastapi import HTTPException, Request, Response
@@ -17,7 +19,8 @@ from sglang_ext.srt.compat.api import http_server
 from sglang_ext.srt.managers.tokenizer import json_pieces
 
 # A client that stops sending its body, or reading its reply, must not keep others waiting.
-_IDLE_SECONDS = 60
+_IDLE_SECONDS, _LEAST_BYTES_A_SECOND = 60.0, 2**18
+_SPOOLED_BYTES = 2**22
 
 
 async def logprobs(request: Request) -> Response:
@@ -28,15 +31,20 @@ async def logprobs(request: Request) -> Response:
 async def answer(request: Request, carried: str | None = None) -> Response:
     """The call is the request's body, unless it came `carried` in a field of `/generate`."""
     scorer = http_server.get_global_state().tokenizer_manager.ext_scorer
-    size = len(carried) if carried else int(request.headers.get("content-length", MAX_BODY_BYTES))
     refuse = scorer.dispatcher.route.create_error_response
-    async with AsyncExitStack() as held, scorer.body_bytes.take(size):
-        body = bytearray(carried or "", "utf-8", "surrogatepass")
+    async with AsyncExitStack() as held, AsyncExitStack() as reading:
+        # A body waits on disk, so that a slow upload holds nothing that other calls need.
+        file = reading.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_BYTES))  # noqa: SIM115
         if carried is None:
-            await _read(request, body)
-        if len(body) > MAX_BODY_BYTES:
+            await _read(request, file)
+        else:
+            file.write(carried.encode("utf-8", "surrogatepass"))
+        if (size := file.tell()) > MAX_BODY_BYTES:
             cause = f"the request is larger than the limit of {MAX_BODY_BYTES} bytes"
             return refuse(cause, TooLarge.__name__, HTTPStatus.REQUEST_ENTITY_TOO_LARGE.value)
+        await reading.enter_async_context(scorer.body_bytes.take(size))
+        file.seek(0)
+        file.readinto(body := bytearray(size))
         try:
             reply = await _while_connected(scorer.answer(body, held, request), request)
         except TooLarge as error:
@@ -57,21 +65,26 @@ class _HeldResponse(Response):
         self.reply, self.held = reply, held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        patience = _IDLE_SECONDS  # waiting uses it up, and what the client has read restores it
+
         async def send_in_time(message: Message) -> None:
-            await asyncio.wait_for(send(message), _IDLE_SECONDS)
+            nonlocal patience
+            began = time.monotonic()
+            await asyncio.wait_for(send(message), patience)
+            earned = len(message.get("body", b"")) / _LEAST_BYTES_A_SECOND
+            patience = min(patience + earned - (time.monotonic() - began), _IDLE_SECONDS)
 
         async with self.held:
             await self.reply(scope, receive, send_in_time)
 
 
-async def _read(request: Request, body: bytearray) -> None:
-    """Fill `body`, up to the first chunk past the limit."""
+async def _read(request: Request, file: IO[bytes]) -> None:
+    """Write the body, up to the first chunk past the limit."""
     chunks = request.stream()
     try:
-        while len(body) <= MAX_BODY_BYTES:
-            if not (chunk := await asyncio.wait_for(anext(chunks), _IDLE_SECONDS)):
+        while file.tell() <= MAX_BODY_BYTES:
+            if not file.write(await asyncio.wait_for(anext(chunks), _IDLE_SECONDS)):
                 break
-            body += chunk
     except TimeoutError:
         raise HTTPException(HTTPStatus.REQUEST_TIMEOUT, "the body stopped coming") from None
     except ClientDisconnect:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 
 class WeightedSemaphore:
@@ -25,3 +25,13 @@ class WeightedSemaphore:
         finally:
             self._free += amount
             self._returned.set()
+
+
+class Lanes:
+    """A weighted semaphore, with a quarter as much again that only small amounts may take."""
+
+    def __init__(self, size: int) -> None:
+        self.large, self.small = WeightedSemaphore(size), WeightedSemaphore(size // 4)
+
+    def take(self, amount: int) -> AbstractAsyncContextManager[None]:
+        return (self.small if amount <= self.small.size // 16 else self.large).take(amount)

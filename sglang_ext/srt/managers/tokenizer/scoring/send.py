@@ -12,11 +12,12 @@ import fastapi
 import numpy as np
 
 from sglang_ext.api.errors import Code, ItemError
+from sglang_ext.api.limits import MAX_PIXELS
 from sglang_ext.srt.compat import api
 from sglang_ext.srt.compat.api import GenerateReqInput, TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.io_struct import PACK_LIMITS_KEY, PackLimits, PromptResult
 from sglang_ext.srt.managers.tokenizer.req_state import ScoredPrompt
-from sglang_ext.srt.managers.tokenizer.scoring import write
+from sglang_ext.srt.managers.tokenizer.scoring import images, write
 from sglang_ext.srt.managers.tokenizer.scoring.call import Call
 from sglang_ext.srt.managers.tokenizer.scoring.hidden_states import Inbox
 from sglang_ext.srt.managers.tokenizer.scoring.packs import LONG_ROOT, Pack
@@ -43,6 +44,7 @@ class Dispatcher:
         self.route = api.OpenAIServingCompletion(manager, templates)
         self.manager, self.queue_places = manager, WeightedSemaphore(queue_size())
         self.image_places = asyncio.Semaphore(_IMAGE_ITEMS_IN_FLIGHT * self.replicas)
+        self.pixels = WeightedSemaphore(MAX_PIXELS * self.replicas)
         chunks = _PACKED_CHUNKS_IN_FLIGHT * self.replicas
         self.packed_tokens = WeightedSemaphore(chunks * chunk_tokens())
         self.limits: PackLimits | None = None
@@ -163,10 +165,14 @@ class Sender:
 
     async def _generate(self, prompts: list[ScoredPrompt], fields: dict[str, Any]) -> int:
         if image_fields := prompts[0].image_fields:
-            single = GenerateReqInput(**image_fields, **fields)
-            [single.ext_prompt] = prompts
             async with self.dispatcher.image_places:
-                return await self.dispatcher.generate(single, self.connection)
+                files, pixels = await asyncio.to_thread(images.fetched, image_fields["image_data"])
+                async with self.dispatcher.pixels.take(pixels):
+                    turned = map(images.upright, image_fields["image_data"], files)
+                    fields |= image_fields | {"image_data": await asyncio.to_thread(list, turned)}
+                    single = GenerateReqInput(**fields)
+                    [single.ext_prompt] = prompts
+                    return await self.dispatcher.generate(single, self.connection)
         batch = GenerateReqInput(input_ids=[prompt.ids.tolist() for prompt in prompts], **fields)
         batch.ext_prompt = prompts
         return await self.dispatcher.generate(batch, self.connection)

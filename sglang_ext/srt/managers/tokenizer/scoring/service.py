@@ -13,11 +13,11 @@ from sglang_ext.srt.managers.io_struct import PackLimits
 from sglang_ext.srt.managers.tokenizer.scoring import packs, write
 from sglang_ext.srt.managers.tokenizer.scoring.plan import plan
 from sglang_ext.srt.managers.tokenizer.scoring.read import read
-from sglang_ext.srt.managers.tokenizer.scoring.semaphore import WeightedSemaphore
+from sglang_ext.srt.managers.tokenizer.scoring.semaphore import Lanes
 from sglang_ext.srt.managers.tokenizer.scoring.send import Dispatcher, Sender
 
-# Over all calls: how many are parsed and tokenized at once, and the bytes of their results.
-_READERS, _RESULT_BYTES = 2, 2**30
+# Over all calls: how many small ones are parsed and tokenized at once, and the bytes of results.
+_READERS, _LARGE_BODY, _RESULT_BYTES = 2, 2**22, 2**30
 
 
 class ScoringService:
@@ -25,9 +25,9 @@ class ScoringService:
 
     def __init__(self, manager: TokenizerManager, templates: TemplateManager) -> None:
         self.manager, self.dispatcher = manager, Dispatcher(manager, templates)
-        self.readers = ThreadPoolExecutor(_READERS)
-        self.body_bytes = WeightedSemaphore(MAX_BODY_BYTES)
-        self.result_bytes = WeightedSemaphore(_RESULT_BYTES)
+        # Large calls and small ones wait apart, so that none waits for one many times its size.
+        self.readers = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(1)
+        self.body_bytes, self.result_bytes = Lanes(MAX_BODY_BYTES), Lanes(_RESULT_BYTES)
 
     async def score(self, body: object) -> dict[str, Any]:
         async with AsyncExitStack() as held:
@@ -37,7 +37,8 @@ class ScoringService:
         self, body: object, held: AsyncExitStack, connection: Request | None
     ) -> dict[str, Any]:
         """Return the reply to a call. It counts as in memory until `held` is closed."""
-        call = await asyncio.wrap_future(self.readers.submit(read, body, self.manager.ext_encoder))
+        readers = self.readers[isinstance(body, bytearray) and len(body) > _LARGE_BODY]
+        call = await asyncio.wrap_future(readers.submit(read, body, self.manager.ext_encoder))
         await held.enter_async_context(self.result_bytes.take(call.reply_bytes))
         options, limits = call.options, PackLimits()
         sender = Sender(self.dispatcher, call, connection)

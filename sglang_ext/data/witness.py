@@ -1,0 +1,81 @@
+"""One column never holds two models' results. A model's name does not tell, but its logprobs do."""
+
+import asyncio
+import uuid
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sglang_ext.client.client import Client
+from sglang_ext.client.windows import Send
+from sglang_ext.data.rows import Fields, Row
+
+_ROWS, _CHEAP_TOKENS = 8, 4096
+# Where several servers have answered, so many checks are sent, for a router to spread.
+_CHECKS = 4
+
+
+class Known(NamedTuple):
+    row: str
+    item: Fields
+    token_ids: np.ndarray
+    logprobs: np.ndarray
+    weight_version: str | None
+
+
+class Witness:
+    """Scores a few rows again whenever replies come from weights that it has not checked.
+
+    `kept` are rows of an earlier run, whose results hold their logprobs under `array`.
+    """
+
+    def __init__(self, kept: Sequence[Row] = (), array: str = "logprobs") -> None:
+        self.known, self.lock = _known(kept, array), asyncio.Lock()
+        self.checked: set[str] | None = None
+
+    async def check(self, rows: Sequence[Row], client: Client, send: Send, fields: Fields) -> None:
+        """Raise RuntimeError unless the rows' results are from the model of all earlier ones."""
+        async with self.lock:
+            seen = set(client.weights)
+            if not self.known:
+                found = _known(
+                    [*rows[: _ROWS // 2], *rows[_ROWS // 2 :][-_ROWS // 2 :]], "logprobs"
+                )
+                found.sort(key=lambda each: len(each.logprobs))
+                self.known = found[:1] + [x for x in found[1:] if len(x.logprobs) <= _CHEAP_TOKENS]
+                self.checked = seen if len(seen) < 2 else None
+            for _ in range(0 if seen == self.checked else _CHECKS if len(seen) > 1 else 1):
+                salted = fields | {"cache_salt": uuid.uuid4().hex}
+                results = await send([each.item for each in self.known], salted)
+                for each, result in zip(self.known, results, strict=True):
+                    if not _agrees(each, result, client.model or {}, fields):
+                        raise RuntimeError(
+                            f"{each.row} now gets another result than before, so the model's "
+                            "weights or the way of scoring have changed: score into a new output, "
+                            "or give --any-model to mix the two"
+                        )
+            self.checked = seen
+
+
+def _known(rows: Sequence[Row], array: str) -> list[Known]:
+    return [
+        Known(
+            row.name, row.items[name], x.token_ids, getattr(x, array), vars(x).get("weight_version")
+        )
+        for row in rows
+        for name, x in row.results.items()
+    ]
+
+
+def _agrees(known: Known, now: Fields, model: dict[str, Any], fields: Fields) -> bool:
+    if "error" in now or not np.array_equal(known.token_ids, now["token_ids"]):
+        return False
+    # A low temperature and guidance both magnify the rounding of the logits.
+    gain = max(1, 1 / fields["temperature"]) * max(1, 2 * fields["guidance_scale"] - 1)
+    gaps = np.abs(known.logprobs - now["logprobs"].astype(np.float64)) / gain
+    if model["dtype"] == "float32" and not model["quantization"]:
+        return bool(gaps.max() <= 2e-3)
+    # In half precision a result depends on its batch, which can hide a small step of training.
+    is_labelled_alike = known.weight_version in (None, now["weight_version"])
+    return is_labelled_alike and bool(gaps.mean() <= 0.1 + 0.4 / np.sqrt(len(gaps)))
