@@ -165,9 +165,8 @@ def test_parquet_with_values_of_uneven_types(server, tmp_path):
     [expected] = score(server.url, [{"messages": chats[0]}])
     for name in "out.jsonl", "out.parquet":
         for flags in "", "--resume":
-            main(
-                f"score {tmp_path}/in.parquet --url {server.url} --output {tmp_path / name} {flags}".split()
-            )
+            arguments = f"{tmp_path}/in.parquet --output {tmp_path / name} {flags}"
+            main(["score", "--url", server.url, *arguments.split()])
         rows = load(f"{tmp_path}/{name}")
         assert [row["score"]["token_ids"] for row in rows] == [expected.token_ids.tolist()] * 2
     assert [row["messages"] for row in load(f"{tmp_path}/out.jsonl")] == chats

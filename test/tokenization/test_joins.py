@@ -85,7 +85,7 @@ def test_the_tokens_of_a_span(tokenizer):
     assert spelled(tokenizer, ids[span.start : span.stop]).replace(" ", "") == "isa</s>"
 
 
-@pytest.mark.parametrize("unit", ["Paris is  a b.\n\n", "ab", "é日本 "])
+@pytest.mark.parametrize("unit", ["Paris is  a b.\n\n", "ab" * 200 + " ", "é日本"])
 def test_a_long_text_gets_the_tokens_of_the_whole(tokenizer, unit, monkeypatch):
     monkeypatch.setattr(joins, "_BATCH_CHARACTERS", 1001)
     monkeypatch.setattr(joins, "_OVERLAP", 64)

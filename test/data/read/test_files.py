@@ -114,7 +114,7 @@ def test_every_way_of_saving_gives_the_same_items(
         ("a.zip", b"PK", "cannot be read"),
         (
             "a.txt.zst",
-            (packed := zstd.compress(os.urandom(2**18).hex("\n").encode()))[:-9999],
+            (packed := zstd.compress(os.urandom(2**15).hex("\n").encode()))[:-9999],
             "cannot",
         ),
         ("a.txt.zst", packed[::-1], "cannot be read"),
@@ -185,7 +185,9 @@ def test_every_way_of_saving_a_table_gives_the_same_rows(
     writer = csv.writer(file, delimiter=delimiter, lineterminator=newline, quoting=quoting)
     writer.writerows([*title, rows[0], *map(dict.values, rows), ["", "", ""]])
     name = "a.tsv" if delimiter == "\t" else "a.csv"
-    assert fields(tmp_path / name, ENCODINGS[encoding](file.getvalue())) == rows
+    is_ambiguous = any(delimiter in cell and "\n" in cell for cell in cells)
+    data, flags = ENCODINGS[encoding](file.getvalue()), ["--quotes"] * is_ambiguous
+    assert fields(tmp_path / name, data, *flags) == rows
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ TOO_LARGE = {
     ),
     "negatives": lambda: (
         SCORE,
-        {"items": [{"continuation": [5], "negative_context": [5] * 2000}] * 2200, "guidance_scale": 2},
+        {"items": [{"continuation": [5], "negative_context": [5] * 2000}] * 2200,
+         "guidance_scale": 2},
         "limit of 4194304 tokens",
     ),
     "salt": lambda: (SCORE, {"items": [{"continuation": [5]}], "cache_salt": "a" * 2**20}, "4096"),
