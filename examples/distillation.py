@@ -24,7 +24,7 @@ def divergence(student: Any, teacher: Any, head: Any, rows: list[list[int]]) -> 
     hidden = torch.cat([own[: len(ids) - 1] for own, ids in zip(states, rows, strict=True)])
     found = fused_divergence(
         hidden, student.get_output_embeddings().weight, taught, head.weight,
-        teacher_logit_scale=head.logit_scale, teacher_softcap=head.softcap,
+        teacher_logit_scale=head.logit_scale, teacher_softcap=head.softcap, teacher_bias=head.bias,
     )  # fmt: skip
     return found.forward_kl.mean()
 

@@ -20,6 +20,7 @@ from transformers.utils import cached_file
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 _TINY, _HUGE = 2.0**-20, 2.0**40
+_MORE = "its logits are more than a matrix product with a bias, a scale and a cap"
 
 Find = Callable[[str], str | None]  # the path of one of the model's files, if it has it
 
@@ -120,8 +121,12 @@ def form_of(model: Any) -> Form:
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and head not in module.modules():
             module.forward = body
-    head.weight, head.forward = nn.Parameter(torch.zeros(()).expand(size, width)), output_layer
-    logits = model(input_ids=torch.ones(1, 2, dtype=torch.int64)).logits.double()
+    head.weight = nn.Parameter(torch.zeros(()).expand(size, width))
+    head.forward = output_layer  # type: ignore[assignment, method-assign]
+    try:
+        logits = model(input_ids=torch.ones(1, 2, dtype=torch.int64)).logits.double()
+    except RuntimeError as error:  # from a layer with no weights, as BERT has before its head
+        raise ValueError(_MORE) from error
 
     least, most = (float(f"{x:.7g}") for x in (logits[0, 0, 0] / _TINY, logits[0, 0, 1]))
     softcap = most if most < least * _HUGE / 2 else None
@@ -130,7 +135,7 @@ def form_of(model: Any) -> Form:
     is_scaled = len(inputs) == 1 and inputs[0].std() > 0 and least > 0
     is_scaled = is_scaled and torch.allclose(inputs[0] / inputs[0].std(), hidden / hidden.std())
     if not is_scaled or not torch.allclose(logits, expected, 1e-5, 1e-6):
-        raise ValueError("its logits are more than a matrix product with a bias, a scale and a cap")
+        raise ValueError(_MORE)
     is_bare = head.bias is None and torch.equal(inputs[0], hidden)
     return Form(least, softcap, logits.shape[-1], is_bare)
 

@@ -36,9 +36,12 @@ def _is_set(variable: str) -> bool:
 def _stand_aside(problem: str) -> None:
     if _is_set("SGLANG_EXT_REQUIRE"):
         raise SystemExit(problem)
+    if _is_set("SGLANG_EXT_DISABLE"):
+        return
+    apply_hooks(targets.OTHER_RELEASE_HOOKS, "sglang_ext.srt.hooks")
     if not _is_set(_WARNED):
         os.environ[_WARNED] = "1"
-        logger.warning("%s The plugin is off: SGLang runs as if it were not installed.", problem)
+        logger.warning("%s The plugin is off, and a request with its keys is refused.", problem)
 
 
 def _register_platform() -> None:

@@ -82,7 +82,7 @@ def test_every_causal_architecture_is_exact_or_refused(tmp_path):
         check(head, model)
         counts["exact"] += 1
     print(counts)
-    assert counts["exact"] > 120 and counts["refused"] < 30
+    assert counts["exact"] > 135 and counts["refused"] < 30
 
 
 def test_a_stored_head_counts_though_the_config_ties_it(tmp_path):

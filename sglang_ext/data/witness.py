@@ -1,12 +1,14 @@
 """One column never holds two models' results. A model's name does not tell, but its logprobs do."""
 
 import asyncio
+import itertools
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sglang_ext.api.weights import Label
 from sglang_ext.client.client import Client
 from sglang_ext.client.windows import Send
 from sglang_ext.data.rows import Fields, Row
@@ -14,6 +16,7 @@ from sglang_ext.data.rows import Fields, Row
 _ROWS, _CHEAP_TOKENS = 8, 4096
 # Where several servers have answered, so many checks are sent, for a router to spread.
 _CHECKS = 4
+_ADVICE = "score into a new output, or give --any-model to mix the two"
 
 
 class Known(NamedTuple):
@@ -37,7 +40,12 @@ class Witness:
     async def check(self, rows: Sequence[Row], client: Client, send: Send, fields: Fields) -> None:
         """Raise RuntimeError unless the rows' results are from the model of all earlier ones."""
         async with self.lock:
-            seen = set(client.weights)
+            seen, model = set(client.weights), client.model or {}
+            first = model.setdefault("weights", sorted(seen))  # so the run's record has them
+            # In half precision a result depends on its batch, which hides a small step of training.
+            pairs = itertools.combinations(map(Label.of, {*first, *seen}), 2)
+            if not _is_exact(model) and any(itertools.starmap(Label.differs, pairs)):
+                raise RuntimeError(f"the earlier results are from other weights: {_ADVICE}")
             if not self.known:
                 found = _known(
                     [*rows[: _ROWS // 2], *rows[_ROWS // 2 :][-_ROWS // 2 :]], "logprobs"
@@ -49,11 +57,10 @@ class Witness:
                 salted = fields | {"cache_salt": uuid.uuid4().hex}
                 results = await send([each.item for each in self.known], salted)
                 for each, result in zip(self.known, results, strict=True):
-                    if not _agrees(each, result, client.model or {}, fields):
+                    if not _agrees(each, result, model, fields):
                         raise RuntimeError(
                             f"{each.row} now gets another result than before, so the model's "
-                            "weights or the way of scoring have changed: score into a new output, "
-                            "or give --any-model to mix the two"
+                            f"weights or the way of scoring have changed: {_ADVICE}"
                         )
             self.checked = seen
 
@@ -68,14 +75,17 @@ def _known(rows: Sequence[Row], array: str) -> list[Known]:
     ]
 
 
+def _is_exact(model: dict[str, Any]) -> bool:
+    return model["dtype"] == "float32" and not model["quantization"]
+
+
 def _agrees(known: Known, now: Fields, model: dict[str, Any], fields: Fields) -> bool:
     if "error" in now or not np.array_equal(known.token_ids, now["token_ids"]):
         return False
     # A low temperature and guidance both magnify the rounding of the logits.
     gain = max(1, 1 / fields["temperature"]) * max(1, 2 * fields["guidance_scale"] - 1)
     gaps = np.abs(known.logprobs - now["logprobs"].astype(np.float64)) / gain
-    if model["dtype"] == "float32" and not model["quantization"]:
+    if _is_exact(model):
         return bool(gaps.max() <= 2e-3)
-    # In half precision a result depends on its batch, which can hide a small step of training.
     is_labelled_alike = known.weight_version in (None, now["weight_version"])
     return is_labelled_alike and bool(gaps.mean() <= 0.1 + 0.4 / np.sqrt(len(gaps)))

@@ -1,10 +1,13 @@
 """Servers on which a part of the plugin is missing: they serve the rest, and name what fails."""
 
+import os
 import re
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 from support.budgeted import budgeted
+from support.files import save
 from support.guided import guided
 from support.harness import COMMAND, generation, run_python, serve
 from support.packed import check_bulk
@@ -65,3 +68,29 @@ def test_a_folder_with_no_weights_is_named(tiny, tmp_path):
     run = run_python(COMMAND, "score", "--model", tmp_path / "model", stdin="a", starts=1)
     assert run.returncode == 1, run.stderr
     assert re.match(r"sglang-ext: .*could not load.*weights", run.stderr.splitlines()[-1])
+
+
+def test_half_precision_does_not_hide_a_small_step_of_training(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = str(shutil.copytree(tiny, tmp_path / "model"))
+    tensors, rows = load_file(f"{tiny}/model.safetensors"), [{"text": [5, n]} for n in range(4)]
+    load = "--model", model, "--dtype", "bfloat16"
+
+    def score(*target, starts=0):
+        flags = "in.jsonl", "--output", "out.jsonl", "--resume"
+        return run_python(COMMAND, "score", *flags, *target, starts=starts)
+
+    def train(factor):
+        save_file({name: x * factor for name, x in tensors.items()}, "new")
+        os.replace("new", f"{model}/model.safetensors")
+
+    train(1)
+    save("in.jsonl", rows[:2])
+    with serve(model, "--dtype bfloat16") as server:
+        assert score("--url", server.url).returncode == 0
+        save("in.jsonl", rows), train(1.001)
+        server.post("/update_weights_from_disk", model_path=model)
+        assert "from other weights" in score("--url", server.url).stderr
+    assert "from other weights" in score(*load, starts=1).stderr
+    train(1)
+    assert "4 items" in score(*load, starts=1).stderr

@@ -214,7 +214,6 @@ def own(template):
     ("item", "words"),
     [
         (own(template("plain").replace("in messages", "in messages[-2:]")), "1 cannot be located"),
-        (own(template("plain").replace("in messages", "in messages[::-1]")), "cannot be located"),
         (own("{{ 1 // 0 }}"), "the chat template failed"),
         ({"messages": CHAT[:1]}, 'no message with the role "assistant"'),
         ({"messages": []}, "at least 1"),

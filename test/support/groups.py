@@ -18,7 +18,7 @@ STARTS = {
     "serving/diffusion": (5, 0),
     "serving/test_lora.py": (1, 0),
     "serving/plain": (5, 0),
-    "serving/test_degraded.py": (3, 1),
+    "serving/test_degraded.py": (6, 1),
     "serving/test_ray.py": (1, 0),
     "serving/test_chat.py": (1, 0),
     "serving/tiny_gpt2": (1, 0),

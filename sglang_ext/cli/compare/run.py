@@ -87,7 +87,7 @@ def compare(
         copies = (_for_other(row, other, k) for row in copies)
         seconds = engines.enter_context(closing(other.stream(copies, scoring, ALTERNATIVES)))
         pages = [KlPage(writing.html, output, other.client, stack)] if writing.html else []
-        run = {"reference": reference.described, "model": None, "loaded": None, "options": options}
+        run = {"reference": reference.client.model, "loaded": None, "options": options}
         compared = (_compared(firsts, call, reference, other, k) for call in seconds)
         output.write(compared, run, other.client, *pages)
     return totals

@@ -35,7 +35,7 @@ class Columns:
     def check(self) -> None:
         for column in self.schema:
             try:
-                pq.write_table(pa.schema([column]).empty_table(), pa.BufferOutputStream())
+                pq.write_table(widened(pa.schema([column])), pa.BufferOutputStream())
             except pa.ArrowException:
                 raise ValueError(
                     f'Parquet cannot store "{column.name}", in which an object is always empty: '
@@ -70,7 +70,8 @@ class Columns:
 
 
 def widened(schema: pa.Schema, *tables: pa.Table) -> pa.Table:
-    return pa.concat_tables([schema.empty_table(), *tables], promote_options="permissive")
+    empty = pa.Table.from_batches([], schema)  # `empty_table` fails on JSON within a list
+    return pa.concat_tables([empty, *tables], promote_options="permissive")
 
 
 def _is_long(integers: pa.Array) -> bool:

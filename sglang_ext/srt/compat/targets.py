@@ -24,6 +24,7 @@ _SPEC = "kernels.ops.speculative"
 _LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
 
 # These hooks are under `sglang_ext.srt.hooks`.
+OTHER_RELEASE_HOOKS = {f"{_TOKENIZER}.generate_request": "other_release.refuse_keys"}
 FEATURE_HOOKS = {
     "srt.parser.template_manager.TemplateManager.initialize_templates": (
         "tokenizer.request.attach_scorer"

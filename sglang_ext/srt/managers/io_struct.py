@@ -148,7 +148,7 @@ class PromptResult(NamedTuple):
     first_id: int  # the token before the scored ones
     arrays: dict[str, np.ndarray]
     weight_version: str | None  # None if the weights changed between two of its chunks
-    updates: int  # how often the scheduler's weights had been updated
+    weights: str  # their `Label`
     packed: bool  # whether it ran as a pack
 
 

@@ -148,14 +148,17 @@ def test_chat_templates_and_a_bos_token_as_in_hf(server, folder):
         assert models[0].tok_encode(text) == models[1].tok_encode(text) == [50256, 15496]
 
 
-def test_the_eval_command(server, folder, tmp_path, capfd):
-    main(
-        f"eval --model_args base_url={server.url}/v1,max_length={WINDOW} --batch_size 2 "
-        f"--tasks {folder}/last_word.yaml --output_path {tmp_path}".split()
-    )
+def test_the_eval_command(server, folder, tmp_path, capfd, caplog):
+    with proxy(server.url) as relay, caplog.at_level("INFO"):
+        main(
+            f"eval --model_args base_url={relay.url}/v1,max_length={WINDOW},api_key=hush "
+            f"--batch_size 2 --tasks {folder}/last_word.yaml --output_path {tmp_path}".split()
+        )
     [path] = (tmp_path / GPT2.replace("/", "__")).glob("results*.json")
     saved, expected = json.loads(path.read_text()), outcome(hf(), folder, ["last_word"])
-    assert saved["config"]["model"] == "sglang-ext" and "last_word" in capfd.readouterr().out
+    printed = "".join(capfd.readouterr()) + caplog.text
+    assert saved["config"]["model"] == "sglang-ext" and "last_word" in printed
+    assert relay.keys == {"Bearer hush"} and "hush" not in printed + path.read_text()
     for name in "acc,none", "perplexity,none":
         wanted = pytest.approx(expected["results"]["last_word"][name], rel=TOLERANCE)
         assert saved["results"]["last_word"][name] == wanted

@@ -166,7 +166,7 @@ def test_a_comparison_resumes(run, urls, tiny, narrow, output, k):
 
     save("in.jsonl", ROWS)
     before, again = snapshot(), ["--output", output, "--resume"]
-    assert "another --top-k" in run(*arguments, *again, "--top-k=2", status=1).err
+    assert "another --top-k" in run(*arguments[:4], *again, "--top-k=2", status=1).err
     assert "another --stride" in run(*arguments, *again, "--stride=9", status=1).err
     assert "another model" in run(urls[0], urls[0], *arguments[2:], *again, status=1).err
     assert snapshot() == before

@@ -70,6 +70,8 @@ def saved(server, model, tmp_path):
     kept = shutil.copy(f"{model}/model.safetensors", tmp_path)
 
     def update(file=f"{other}/model.safetensors", **fields):
+        if fields.get("flush_cache", True):
+            server.flush()  # waits for the calls that a refused run has left
         os.replace(shutil.copy(file, f"{model}/new"), f"{model}/model.safetensors")
         assert server.post("/update_weights_from_disk", model_path=model, **fields)["success"]
 

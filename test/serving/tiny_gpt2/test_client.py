@@ -94,9 +94,9 @@ def test_the_windows_of_an_item_share_their_weights(server):
 
     items, options = [{"continuation": random_ids(30, 2, V)}], {"stride": 8, "window": 8}
     with proxy(server.url) as relay:
-        relay.intercept = lambda number, _: updated if number == 2 else None
+        relay.intercept = lambda number, _: updated if number == 3 else None
         [result] = score(relay.url, items, **options)
-        assert result.weight_version == "default" and relay.calls[2:] == relay.calls[1:2]
+        assert result.weight_version == "default" and relay.calls[3:] == relay.calls[2:3]
         relay.intercept = lambda *_: updated
         [result] = score(relay.url, items, on_error="skip", **options)
         assert result.error["code"] == "mixed_weights"

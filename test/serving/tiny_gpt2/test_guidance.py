@@ -64,12 +64,12 @@ def test_a_stream_with_a_stop_shows_one_sequence(server, model, ids):
 
 
 def test_penalties_follow_the_mix(server, model, ids):
-    reply = server.generate(**guided(*ids, 3, 10, sampling={"repetition_penalty": 0.7}))
+    reply = server.generate(**guided(*ids, 3, 10, sampling={"repetition_penalty": 0.4}))
     output = reply["output_ids"]
     rows = guided_rows(model, *ids, output, 3, normalized=False)
     for n, row in enumerate(rows):
         seen = [ids[0][-1], *output][:n]  # under overlap, SGLang's penalties lag by one token
-        row[seen] = np.where(row[seen] < 0, row[seen] * 0.7, row[seen] / 0.7)
+        row[seen] = np.where(row[seen] < 0, row[seen] * 0.4, row[seen] / 0.4)
     found = arrays_of(reply, "output")["logprobs"]
     close(found, log_softmax(rows, 1).max(1), 5e-3)  # the scale multiplies float32's rounding
     assert abs(found - pick(guided_rows(model, *ids, output, 3), output)).max() > 0.02

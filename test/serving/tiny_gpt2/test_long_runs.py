@@ -235,7 +235,7 @@ def test_a_second_run_on_one_output_is_refused(run, relay, output):
 def test_an_empty_text_keeps_its_row(run, output):
     rows = [{"text": ""}] * 9 + [{"text": "a"}, {"prompt": "q", "chosen": "a", "rejected": ""}]
     save("in.jsonl", rows)
-    for flags in "", "--resume --html page.html":
+    for flags in "--top-k 5", "--resume --html page.html":
         assert "10 of 11 rows skipped as empty" in run(f"in.jsonl --output {output} {flags}")
         *empty, good, pair = load(output)
         assert [(row["score"], "score_error" in row) for row in empty] == [(None, False)] * 9

@@ -26,7 +26,7 @@ def python(tmp_path):
     return run
 
 
-def test_the_plugin_warns_once_and_hooks_nothing(python):
+def test_the_plugin_warns_once_and_only_refuses_its_keys(python):
     run = python(f"""{LOAD}
 import subprocess, sys, types
 from sglang.srt.platforms import current_platform
@@ -36,12 +36,22 @@ import sglang_ext
 subprocess.run([sys.executable, "-c", "import sglang_ext.plugin as p; p.register()"], check=True)
 hooked = sum("sglang_ext" in str(hooks) for hooks in HookRegistry._hooks.values())
 print(hooked, type(current_platform).__module__.split(".")[0])
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+keys = {{"guidance_scale": 2}}
+for custom, body in ({{"own": 1}}, {{"return_entropy": True}}), (keys, None), (None, keys):
+    obj = GenerateReqInput(text="a", sampling_params=[{{"custom_params": custom}}])
+    try:
+        TokenizerManager.generate_request(None, obj, types.SimpleNamespace(_json=body))
+        print("served")
+    except ValueError as error:
+        print(str(error).split()[0])
 import asyncio
 asyncio.run(sglang_ext.async_score(types.SimpleNamespace(generate_request=None), []))
 """)
     warnings = [line for line in run.stderr.splitlines() if "The plugin is off" in line]
     assert len(warnings) == 1 and NAMES_THE_RELEASES in warnings[0]
-    assert run.stdout.split() == ["0", "sglang"]
+    assert run.stdout.split() == ["1", "sglang", "served", "guidance_scale", "guidance_scale"]
     assert f"RuntimeError: sglang-ext {NAMES_THE_RELEASES}" in run.stderr
 
 

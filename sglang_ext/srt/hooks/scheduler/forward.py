@@ -19,7 +19,7 @@ def prepare_prefill(original: Original, batch: ScheduleBatch) -> None:
         req.logprob_start_len = start = wanted_from(req)
         api.forget_candidate_rows(req)
         if start >= 0:
-            req.ext_state.logprobs.weights.add(Runtime.current.weights.updates)
+            req.ext_state.logprobs.weights.add(Runtime.current.weights.label)
             req.ext_state.logprobs.weight_version = api.get_serving().weight_version
         batch.return_logprob |= 0 <= start < req.extend_end
     original(batch)

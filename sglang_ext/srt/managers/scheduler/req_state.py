@@ -67,8 +67,8 @@ class LogprobState:
     asked: LogprobRequest
     start: int = -1  # the first position whose row is wanted, until the prompt is scored
     prompt: PromptScores | None = None
-    # The count of updates when its prefix was matched and when each chunk ran, and the last label.
-    weights: set[int] = field(default_factory=set)
+    # Their labels when its prefix was matched and when each chunk ran, and SGLang's last version.
+    weights: set[str] = field(default_factory=set)
     weight_version: str | None = None
     output: OutputRecords | None = None  # None unless we compute the output's logprobs too
 

@@ -86,7 +86,7 @@ class Runtime:
         self.device = torch.device(scheduler.device)
         self.pairs, self.prefixes = PairScheduler(scheduler), SharedPrefixes()
         self.packing, self.fairness = Packing(scheduler, self.capabilities), Fairness()
-        self.weights = Weights()
+        self.weights = Weights(scheduler.model_config)
         algorithm = getattr(scheduler.tp_worker, "dllm_algorithm", None)
         self.remasking: Denoiser | None = None
         if isinstance(algorithm, Remasking):

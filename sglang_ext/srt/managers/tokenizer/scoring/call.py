@@ -74,7 +74,7 @@ class Call:
     failed: set[int] = field(default_factory=set)
     reply_bytes: int = 0  # an estimate
     cached_tokens: int = 0
-    updates: set[int] = field(default_factory=set)  # how many each result's weights had had
+    weights: set[str] = field(default_factory=set)  # the labels of those that gave results
 
     def fail(self, index: int, error: ItemError) -> None:
         """End the call with an item's error, or under `on_error="skip"`, that item alone."""

@@ -1,7 +1,6 @@
 """Step 4: each item's result, as views of the arrays that came back, and then the reply."""
 
 import os
-import uuid
 import zlib
 from itertools import repeat
 from typing import Any
@@ -16,12 +15,10 @@ from sglang_ext.srt.managers.io_struct import PromptResult
 from sglang_ext.srt.managers.tokenizer.scoring.call import Call, bounds_of
 from sglang_ext.tokenization import vocabulary
 
-_PROCESS = uuid.uuid4().hex[:12]
-
 
 def store(call: Call, items: list[int], result: PromptResult) -> None:
     """Cut the arrays of one prompt, which may be a pack, into the results of its items."""
-    call.updates.add(result.updates)
+    call.weights.add(result.weights)
     found, bounds = result.arrays, bounds_of(call.sequences.scored[items])
     arrays = {name: found[name] for name in ARRAYS if name in found}
     arrays |= {name: wire.finite(x) for name, x in arrays.items() if name != "hidden_states"}
@@ -62,7 +59,7 @@ def reply(call: Call, manager: TokenizerManager) -> dict[str, Any]:
         "scored_tokens": 0 if options.tokenize_only else int(sequences.scored[is_good].sum()),
     }
     found = {"results": results, "usage": usage, "model": _model(manager)}
-    found["weights"] = [f"{_PROCESS}.{count}" for count in sorted(call.updates)]
+    found["weights"] = sorted(call.weights)
     if options.tokenize_only:
         checksum = vocabulary.checksum(manager.tokenizer)
         bos = [] if manager.tokenizer is None else manager.ext_encoder.texts.bos
