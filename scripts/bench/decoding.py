@@ -179,7 +179,8 @@ def main() -> None:
         options |= args.engine
         found = stack.enter_context(results.Results("decoding", args.data))
         sides = {}
-        for side in FORMS if GPU else ("ours", "stock"):  # the CPU has no strict thinking
+        # The CPU has no strict thinking.
+        for side in FORMS if GPU and not args.speculative else ("ours", "stock"):
             own = options | STRICT if side == "strict" else options
             sides[side] = stack.enter_context(Worker(engines.engine, model, side != "ours", **own))
         for temperature in args.temperatures:
