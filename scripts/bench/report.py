@@ -32,7 +32,8 @@ def milliseconds(runs: Sequence[float]) -> str:
 
 def ratios(found: list[Case], label: str, corner: str = "") -> Rows:
     """A column for each case: its floor in ms, and each other variant's time over the floor's."""
-    floor, *others = dict.fromkeys(name for run in found for name in run["ms"])
+    names = (name for run in found for name in run["ms"] if not name.endswith(results.BASELINE))
+    floor, *others = dict.fromkeys(names)
     rows = [[corner, *(label.format(**run["case"]) for run in found)]]
     rows.append([f"{floor}, ms", *(milliseconds(run["ms"][floor]) for run in found)])
     for name in others:
@@ -69,10 +70,6 @@ def training(width: int) -> Rows:
     return rows
 
 
-def short_items(cache: bool) -> Rows:
-    return turned(ratios(cases("short_items", cache=cache), "{work}, k={k}"))
-
-
 def evaluation(random_weights: bool) -> Rows:
     found = [run for run in cases("evaluation") if ("shape" in run["case"]) == random_weights]
     return turned(ratios(found, "{task}", "Task"))
@@ -89,10 +86,19 @@ def decoding(drafts: int) -> Rows:
     return rows
 
 
-def remasking_parts() -> Rows:
-    found = cases("remasking_parts")
+def remasking(name: str) -> Rows:
+    found = cases(name)
     names = (str(run["case"]["requests"]) + ", spread" * run["case"]["spread"] for run in found)
     return [["Requests", *names], *ratios(found, "")[1:]]
+
+
+def lambada() -> Rows:
+    rows = [["Guidance scale", "Right", "Accuracy", "Perplexity"]]
+    for run in cases("lambada"):
+        right, passages, perplexity = run["facts"].values()
+        cells = f"{right:,}", f"{right / passages:.1%}", f"{perplexity:.2f}"
+        rows.append([str(run["case"]["scale"]), *cells])
+    return rows
 
 
 def waits() -> Rows:
@@ -109,7 +115,7 @@ def memory() -> Rows:
 
 def headline() -> Rows:
     """On the newest release: our time and stock's, over the same job with nothing asked for."""
-    scoring = cases("scoring", sglang="1.0.1")
+    scoring = cases("documents")
     sampled = cases("decoding", sglang="1.0.1", drafts=0, temperature=1)
 
     def cells(found: Iterable[Case], ours: str, *theirs: str) -> Iterable[str]:
@@ -133,15 +139,16 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "headline": headline,
     "head, 1024": partial(head, 1024),
     "head, 4096": partial(head, 4096),
-    "scoring": lambda: ratios(cases("scoring"), "{shape}, SGLang {sglang}"),
+    "scoring": lambda: ratios(cases("documents"), "{shape}"),
     "decoding": partial(decoding, 0),
     "speculative decoding": partial(decoding, 3),
     "remasking step": lambda: turned(ratios(cases("remasking_step"), "{logits}: {filters}")),
-    "remasking parts": remasking_parts,
+    "remasking": lambda: turned(remasking("remasking")),
+    "remasking parts": partial(remasking, "remasking_parts"),
+    "lambada": lambada,
     "evaluation": partial(evaluation, False),
     "evaluation, GPU": partial(evaluation, True),
-    "short items": partial(short_items, False),
-    "short items, cached": partial(short_items, True),
+    "short items": lambda: turned(ratios(cases("short_items"), "{work}, k={k}")),
     "short rows": lambda: ratios(cases("short_rows"), "k={k}"),
     "training, 1024": partial(training, 1024),
     "training, 4096": partial(training, 4096),
@@ -168,7 +175,7 @@ def plot() -> None:
         "sglang-ext": ("score, k=20", "#1f6feb"),
         "stock SGLang 1.0.1": ("stock, flat, k=20", "#afb8c1"),
     }
-    found, page = cases("scoring", sglang="1.0.1"), figure.Figure((8, 1.9), layout="constrained")
+    found, page = cases("documents"), figure.Figure((8, 1.9), layout="constrained")
     for axes, run in zip(page.subplots(1, len(found), sharey=True), found, strict=True):
         runs = [run["ms"][name] for name, _ in bars.values()]
         drawn = axes.barh(list(bars), np.median(runs, 1), color=[c for _, c in bars.values()])

@@ -11,6 +11,7 @@ import torch
 from bench.paired import GPU, Figure, Times, ratio
 
 DATA = Path(__file__).parents[2] / "docs" / "data"
+BASELINE = ", baseline"  # ends the name of a variant that another checkout ran
 Case = dict[str, Any]
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from bench import engines, models, results, workloads
 from bench.engines import Worker
 from bench.paired import in_turns, ratio
+from bench.results import BASELINE
 from bench.workloads import Trial
 
-BASELINE = ", baseline"
 ON_ENGINES = {
     "documents": workloads.documents,
     "short_items": workloads.short_items,

@@ -21,11 +21,14 @@ def size(value: object, unit: int = 1, image_unit: int = _IMAGE_BYTES) -> int:
     if isinstance(value, str):
         return len(value if value.isascii() else value.encode(errors="replace")) // unit + 1
     if isinstance(value, _LISTS):
-        nested = value and type(value[0]) is not int and isinstance(value[0], _NESTED)
+        nested = value and isinstance(value[0], _NESTED)
         return sum([size(part, unit, image_unit) for part in value]) if nested else len(value)
     if isinstance(value, _MAPPINGS):
         total = 0
         for key, part in value.items():
-            total += size(part, image_unit if key in _IMAGE_KEYS else unit, image_unit)
+            if type(part) is list and part and type(part[0]) is int:
+                total += len(part)
+            else:
+                total += size(part, image_unit if key in _IMAGE_KEYS else unit, image_unit)
         return total
     return value.size if isinstance(value, np.ndarray) else 1

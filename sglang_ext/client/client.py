@@ -126,4 +126,7 @@ def _window(longest: int, wanted: int | None, name: str) -> int:
 def _as_score(result: Json) -> Score:
     if "error" in result:
         return Score(np.empty(0, "i4"), np.empty(0, "f4"), math.nan, False, None, **result)
-    return Score(**result)
+    # A frozen dataclass's own `__init__` would add a tenth to the time of items of 8 tokens.
+    found = object.__new__(Score)
+    object.__setattr__(found, "__dict__", result)
+    return found

@@ -18,6 +18,7 @@ _TAG = re.compile(
 )
 _OPEN_TAG, _FIRST_LINE = re.compile(r"[<\[][^<>\[\]]*$"), re.compile(r"\s*.*\n*")
 _ROLE_MARK = re.compile(r"<[^<>\s]+>")
+_BREAK_AFTER_EOS = re.compile(r"eos_token *\}\}\n\s*\{%(?!-)")
 _QUESTION = {"role": "user", "content": "x"}
 
 
@@ -54,6 +55,8 @@ class TurnFinder:
             return []
         if self._has_no_end_mark and (mark := _ROLE_MARK.match(self.text[stop:] + self.ending)):
             stop += mark.end()
+        # In Zephyr's template, the line break after a turn is only the layout of its source.
+        stop -= self.text.endswith("\n", 0, stop) and bool(_BREAK_AFTER_EOS.search(self.template))
         return [(start, stop)] if start < stop else []
 
     def _start(self, index: int) -> int | None:

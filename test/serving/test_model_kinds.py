@@ -52,8 +52,9 @@ def saved(folder, config):
 
 @pytest.mark.each_release
 def test_a_heads_bias_is_applied(tmp_path):
-    model = saved(tmp_path, transformers.PhiConfig(**SHAPE))
-    with serve(model, "--skip-tokenizer-init", only_models("phi")) as server:
+    model = saved(tmp_path, transformers.PhiConfig(**SHAPE | {"intermediate_size": 512}))
+    flags = "--skip-tokenizer-init --cuda-graph-backend-prefill disabled"  # SGLang's Phi has none
+    with serve(model, flags, only_models("phi")) as server:
         check_mixed(server, model, count=7, new=6)
         check_guided_scoring(server, model)
         check_bulk(server, model)

@@ -42,10 +42,8 @@ def read(body: object, encoder: ItemEncoder) -> Call:
     config = encoder.manager.model_config
     _check_options(options, encoder.manager)
     call = Call(options, [None] * len(options.items))
-    runs, counts = _read_items(call, encoder.with_cache(options.items))
-    run_bounds = bounds_of(np.fromiter(map(len, runs), np.int64, len(runs)))
-    ids = np.frombuffer(b"".join(runs), np.int64)
-    del runs
+    ids, lengths, counts = _read_items(call, encoder.with_cache(options.items))
+    run_bounds = bounds_of(lengths)
     call.sequences = Sequences.of(ids, run_bounds, run_bounds[bounds_of(counts)])
     _check_tokens(call, ids, config.vocab_size)
     values = 0 if options.tokenize_only else _count_values(call, config.hidden_size)
@@ -68,35 +66,64 @@ def _check_options(options: ScoreRequest, manager: TokenizerManager) -> None:
             raise ValueError(str(error)) from None
 
 
-def _read_items(call: Call, encoder: ItemEncoder) -> tuple[list[Any], list[int]]:
-    """Return the runs of ids of all items, and the number of runs in each item."""
-    options, limit = call.options, LengthLimit.of(encoder.manager)
-    all_runs: list[Any] = []
-    counts, total, negatives, scores = [], 0, 0, not options.tokenize_only
-    for index, given in enumerate(options.items):
-        length = 0  # it counts even if the item fails, since tokenizing it took time
-        try:
-            context, continuation, item = parse_item(given)
-            runs, images = encoder.encode(context, continuation, item, options)
-            length = sum(map(len, runs))
-            if not len(runs[1]):
-                raise ItemError("is empty, and needs at least 1 token", Code.EMPTY, "continuation")
-            if length > limit.tokens and scores:
-                limit.check(length)
-            if images:
-                call.images[index] = _checked_images(images, runs, options, encoder.manager)
-            if item is not PLAIN_ITEM and scores:
-                _read_extras(call, index, item, runs, encoder)
-                negatives += len(call.negatives.get(index, ()))
-        except (ValueError, RecursionError) as error:
-            call.fail(index, error if isinstance(error, ItemError) else ItemError(str(error)))
-            runs = _STAND_IN
-        all_runs += runs
-        counts.append(len(runs))
+def _read_items(call: Call, encoder: ItemEncoder) -> tuple[np.ndarray, list[int], list[int]]:
+    """Return the ids of all items, the length of each run of them, and each item's run count."""
+    limit, ids = LengthLimit.of(encoder.manager), array("q")
+    lengths, counts, total, negatives = list[int](), [], 0, 0
+    for index, given in enumerate(call.options.items):
+        if own := _append_plain_ids(ids, given, limit.tokens):
+            total += own[0] + own[1]
+        else:
+            runs, length = _read_item(call, index, encoder, limit)
+            ids.frombytes(b"".join(runs))
+            own = tuple(map(len, runs))
+            total, negatives = total + length, negatives + len(call.negatives.get(index, ()))
+        lengths += own
+        counts.append(len(own))
         # One item alone may be longer, under `tokenize_only`.
-        if max(total := total + length, negatives) > MAX_TOKENS and index:
+        if (total > MAX_TOKENS or negatives > MAX_TOKENS) and index:
             raise TooLarge(f"items[{index}]: takes the call past its limit of {MAX_TOKENS} tokens")
-    return all_runs, counts
+    return np.frombuffer(ids, np.int64), lengths, counts
+
+
+def _append_plain_ids(ids: Any, item: Any, most: int) -> tuple[int, ...]:
+    """Return the two lengths of an item that is only lists of ids. Any other is left for later.
+
+    Without this shortcut, items of 8 tokens take a tenth longer to score.
+    """
+    if type(item) is not dict or len(item) != 2:
+        return ()
+    before, after = item.get("context"), item.get("continuation")
+    if type(before) is type(after) is list and before and 0 < len(after) <= most - len(before):
+        try:
+            ids.fromlist(before + after)  # appends all, or nothing
+        except (TypeError, OverflowError):
+            return ()
+        return len(before), len(after)
+    return ()
+
+
+def _read_item(
+    call: Call, index: int, encoder: ItemEncoder, limit: LengthLimit
+) -> tuple[Runs, int]:
+    """Return an item's runs, and its tokens. Those count even if it fails, since they took time."""
+    options, length = call.options, 0
+    try:
+        context, continuation, item = parse_item(options.items[index])
+        runs, images = encoder.encode(context, continuation, item, options)
+        length = sum(map(len, runs))
+        if not len(runs[1]):
+            raise ItemError("is empty, and needs at least 1 token", Code.EMPTY, "continuation")
+        if length > limit.tokens and not options.tokenize_only:
+            limit.check(length)
+        if images:
+            call.images[index] = _checked_images(images, runs, options, encoder.manager)
+        if item is not PLAIN_ITEM and not options.tokenize_only:
+            _read_extras(call, index, item, runs, encoder)
+    except (ValueError, RecursionError) as error:
+        call.fail(index, error if isinstance(error, ItemError) else ItemError(str(error)))
+        runs = _STAND_IN
+    return runs, length
 
 
 def _checked_images(
