@@ -25,6 +25,7 @@ def ask(self, original=client.VLLMClient.get_sequence_logprobs, **call):
 
 client.is_vllm_available, client.VLLMClient.get_sequence_logprobs = lambda: True, ask
 torch.nn.Dropout.p = property(lambda self: 0.0, lambda self, p: None)
+torch.optim.AdamW.step = lambda self, closure=None: None  # the student stays its checkpoint
 """
 
 
@@ -94,19 +95,15 @@ def test_the_recipe_for_slime(server):
 
 
 def test_the_recipe_for_trl(server):
-    """The loss is the KL over the teacher's top 20 and the rest. TRL sums it over a sequence."""
+    """The loss is the KL over the teacher's top 20 and the rest."""
     printed, losses = follow("distillation.md", "TRL", server.url, BEFORE_TRL), []
     for step in map(json.loads, re.findall(r"^asked (.*)", printed, re.M)):
         parts = (both(ids[:start], ids[start:]) for ids, start in step)
         teacher, student = map(np.concatenate, zip(*parts, strict=True))
         top = np.argsort(-teacher)[:, :20]
-        losses.append(
-            kl(*(with_the_rest(pick(rows, top)) for rows in (teacher, student))).sum() / 2
-        )
+        losses.append(kl(*(with_the_rest(pick(rows, top)) for rows in (teacher, student))).mean())
     assert len(losses) == 2
-    close(
-        float(re.search(r"'train_loss': '?([\d.]+)", printed)[1]), np.mean(losses), 0.02
-    )  # the student moves
+    close(float(re.search(r"'train_loss': '?([\d.]+)", printed)[1]), np.mean(losses), 0.005)
 
 
 def test_trls_client_gets_right_values(server, encode, monkeypatch):

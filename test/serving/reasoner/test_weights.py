@@ -72,8 +72,8 @@ def saved(server, model, tmp_path):
     other = tiny_llama(tmp_path / "other", 1, max_position_embeddings=2048)
     kept = shutil.copy(f"{model}/model.safetensors", tmp_path)
 
-    def update(file=f"{other}/model.safetensors", at_once=False, **fields):
-        if fields.get("flush_cache", True) and not at_once:
+    def update(file=f"{other}/model.safetensors", **fields):
+        if fields.get("flush_cache", True):
             server.flush()  # waits for the calls that a refused run has left
         os.replace(shutil.copy(file, f"{model}/new"), f"{model}/model.safetensors")
         assert server.post("/update_weights_from_disk", model_path=model, **fields)["success"]
@@ -99,20 +99,20 @@ def test_a_score_uses_no_keys_from_other_weights(server, saved, count):
 
 @pytest.mark.skipif(GPU, reason="a GPU is done before the client hangs up")
 def test_a_client_that_hangs_up_leaves_no_keys_for_the_next_weights(server, saved):
-    """The update waits for the call. SGLang then flushes, or not, as its aborted items end."""
+    """The update waits for the call. SGLang then fails to flush, since aborted items still run."""
     context = random_ids(80, 0)
     items = [{"context": context, "continuation": random_ids(900, n)} for n in range(40)]
-    body = json.dumps({"items": items})
+    body, other = json.dumps({"items": items}), {"model_path": saved.other}
     client = HTTPConnection(urlsplit(server.url).netloc)
     before = len(server.log())
     client.request("POST", "/v1/logprobs", body, {"Content-Type": "application/json"})
     while server.log()[before:].count("Prefill batch") < 2:
         time.sleep(0.01)
     with ThreadPoolExecutor() as pool:
-        update = pool.submit(saved, at_once=True)
+        update = pool.submit(server.http.post, "/update_weights_from_disk", json=other)
         time.sleep(0.3)
         client.close()
-        update.result()
+        assert update.result().is_success or "Weights were updated" in update.result().text
     reply = server.post("/v1/logprobs", items=[{"context": context, "continuation": [5, 6]}])
     check_arrays(reply["results"][0], reference(saved.other, context, [5, 6]), [5, 6])
 
