@@ -47,10 +47,12 @@ class Input:
         """Give the row its items, or the error that says why it has none."""
         given = {k: without_nulls(v) for k, v in row.fields.items()} if row.types else row.fields
         try:
-            if row.error is None:
+            if row.error is None and (plain := items.of_plain_text(given, self.layout)):
+                (row.columns, row.items), self._results = plain, list(plain[1])
+            elif row.error is None:
                 choice = self.layout.choose(known := self.layout.known(given))
                 self._results = self.layout.results(choice)
-                row.columns = [choice.context, *choice.scored] if choice.context else choice.scored
+                row.columns = choice.columns
                 row.items = items.items(known, choice, self.layout)
         except ValueError as error:
             row.error = str(error)

@@ -1,5 +1,8 @@
 """A row's columns as the items of a scoring call."""
 
+import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from sglang_ext.api.errors import ItemError
@@ -9,6 +12,7 @@ from sglang_ext.data.read.messages import as_messages, decoded, has_question, in
 from sglang_ext.data.rows import Fields
 
 _CHAT_EXTRAS = "candidate_ids", "tools", "chat_template_kwargs"
+_PLAIN_START, _SURROGATE = re.compile(r"\s*[^\s[]"), re.compile("[\ud800-\udfff]")
 
 
 def items(row: Fields, choice: Choice, layout: Layout) -> dict[str, Fields]:
@@ -31,6 +35,34 @@ def items(row: Fields, choice: Choice, layout: Layout) -> dict[str, Fields]:
         except ItemError as error:
             raise ValueError(f"{name}: {error}" if len(values) > 1 else error) from None
     return found
+
+
+def of_plain_text(row: Fields, layout: Layout) -> tuple[Sequence[str], dict[str, Fields]] | None:
+    """Return the columns and the items of a row whose cells are plain text, in a tenth of the time.
+
+    All such rows with the same columns are read alike, so `items` has to read only one.
+    """
+    if not (pattern := _pattern(tuple(row), layout)):
+        return None
+    read, columns, sources = pattern
+    for text in map(row.get, read):
+        is_text = type(text) is str and (text.isascii() or not _SURROGATE.search(text))
+        if not (is_text and _PLAIN_START.match(text)):  # type: ignore[arg-type]
+            return None
+    return columns, {name: {k: row[x] for k, x in item.items()} for name, item in sources.items()}
+
+
+@lru_cache(maxsize=256)
+def _pattern(names: tuple[str, ...], layout: Layout) -> Any:
+    """Return the columns that count, those that are used, and the column of each item's fields."""
+    sample = {name: f"any {name}" for name in names}
+    try:
+        choice = layout.choose(known := layout.known(sample))
+        found, column = items(known, choice, layout), {text: name for name, text in sample.items()}
+        sources = {name: {k: column[x] for k, x in item.items()} for name, item in found.items()}
+    except (ValueError, KeyError, TypeError):  # the cells are refused, or are not taken as they are
+        return None
+    return list(filter(layout.reads, names)), choice.columns, sources
 
 
 def _shared_start(one: Any, other: Any) -> tuple[Any, list[Any]] | None:

@@ -23,6 +23,10 @@ class Choice(NamedTuple):
     context: str | None
     is_answer: bool  # to a prompt, and not a continuation of any text
 
+    @property
+    def columns(self) -> Sequence[str]:
+        return [self.context, *self.scored] if self.context else self.scored
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -42,9 +46,17 @@ class Layout:
     def error_field(self) -> str:
         return f"{self.score_field}_error"
 
+    @property
+    def _given(self) -> tuple[str, ...]:
+        return *self.field, self.context_field or ""
+
+    def reads(self, name: str) -> bool:
+        """Return whether a column of this name can change what is scored."""
+        return name.casefold() in _spellings(self._given)
+
     def known(self, row: Fields) -> Fields:
         """Return the row with the names that we know in our letter case, and None for NaN."""
-        names = _renamed(tuple(row), (*self.field, self.context_field or ""))
+        names = _renamed(tuple(row), self._given)
         return {name: x if x == x else None for name, x in zip(names, row.values(), strict=True)}
 
     def choose(self, row: Fields) -> Choice:
@@ -102,12 +114,14 @@ class Layout:
         return Choice(scored, None, is_answer)
 
 
+def _spellings(given: tuple[str, ...]) -> dict[str, str]:
+    return {x.casefold(): x for x in (*_COLUMNS, *_CONTEXTS, *_QUESTIONS, *_OTHERS, *given)}
+
+
 @lru_cache(maxsize=256)
 def _renamed(names: tuple[str, ...], given: tuple[str, ...]) -> list[str]:
     """A name in another letter case becomes ours, unless the row has ours too."""
-    ours = {
-        name.casefold(): name for name in (*_COLUMNS, *_CONTEXTS, *_QUESTIONS, *_OTHERS, *given)
-    }
+    ours = _spellings(given)
     renamed = [ours.get(name.casefold(), name) for name in names]
     renamed = [old if new in names else new for old, new in zip(names, renamed, strict=True)]
     for new in (new for new in set(renamed) if renamed.count(new) > 1):

@@ -3,12 +3,13 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.templates import CALLS, TOOLS, assistant, user
 from trl.data_utils import extract_prompt
 
 from sglang_ext.data.read import Input
+from sglang_ext.data.read import items as reading
 from sglang_ext.data.read.formats import Reading
 from sglang_ext.data.read.layouts import Layout
 from sglang_ext.data.rows import Row
@@ -170,3 +171,22 @@ def test_a_column_for_errors_is_ours_only_beside_a_result():
     assert 'would replace its own "score_error"' in line(own, skip_errors=True).error
     earlier = line(own | {"score": None}, skip_errors=True)
     assert (earlier.fields, earlier.error) == ({"text": "a"}, None)
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(
+            ["id", "text", "Prompt", "prompt", "context", "completion", "chosen", "rejected",
+             "question", "system", "negative_context", "tools", "images", "continuation"]
+        ),
+        st.sampled_from(["a", "a b", " a c", "é", "", " ", "\ud800", json.dumps([A]), None, 5]),
+    ),
+    st.sampled_from([(), ("chosen",), ("chosen", "rejected")]),
+)  # fmt: skip
+@settings(max_examples=2000)
+def test_plain_text_is_read_as_any_row_is(row, field):
+    layout = Layout(field)
+    if plain := reading.of_plain_text(row, layout):
+        choice = layout.choose(known := layout.known(row))
+        assert plain == (choice.columns, reading.items(known, choice, layout))
+    assert reading.of_plain_text({"id": 1, "Prompt": "q", "chosen": "a", "rejected": "b"}, layout)
