@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 from sglang_ext.srt.layers import (
     accepted_rows,
     attention,
+    delta,
     device,
     fused_divergence,
     guidance,
@@ -40,7 +41,11 @@ CARDS = {
     "RTX5090": (120, 99),
 }  # fmt: skip
 VOCAB, WIDTH, NODES, BLOCK = 151936, 1024, 4, 4
-HEAD_WIDTHS = 128, 256
+# The attention of Qwen3, Gemma 2, Gemma 4 and gpt-oss: a head's width, and its form.
+HEADS = (
+    (128, attention.Form(0.1)), (256, attention.Form(0.1, 4095, 50.0)), (512, attention.Form(1.0)),
+    (64, attention.Form(0.1, 127, None, torch.zeros(8))),
+)  # fmt: skip
 
 
 class Usage(NamedTuple):
@@ -95,11 +100,16 @@ def attend_blocks(rows: int, block: int, width: int, dtype: torch.dtype) -> None
     attention.attend_cached(q, pool, pool, canvas().table, slots, slots, 1.0)
 
 
+def delta_layer(weight: torch.Tensor) -> delta.Layer:
+    return delta.Layer(weight.new_empty(8192, 4), None, torch.empty(32), torch.empty(32), 128, 128)
+
+
 def warm_up(weight: torch.Tensor, options: dict[str, Any], table: BudgetTable) -> None:
     fused.warm_up(weight, **options)
     records.warm_up(VOCAB, "cpu", speculative=True)
-    for width in HEAD_WIDTHS:
-        attention.warm_up(8, 2, width, weight.dtype, weight.device)
+    for width, form in HEADS:
+        attention.warm_up(8, 2, width, form, weight.dtype, weight.device)
+    delta.warm_up(delta_layer(weight), weight.dtype)
     guidance.warm_up(VOCAB, "cpu")
     table.warm_up(VOCAB, NODES)
     accepted_rows(torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32), 1)
@@ -143,10 +153,13 @@ def score(weight: torch.Tensor, options: dict[str, Any]) -> None:
 
 
 def pack(weight: torch.Tensor) -> None:
-    for rows, width in itertools.product((1, 16, 333), HEAD_WIDTHS):
+    for rows, (width, form) in itertools.product((1, 16, 333), HEADS):
         q, k, v = weight.new_empty(rows, 12, width).split([8, 2, 2], 1)
-        spans = np.arange(rows) + np.array([[0], [1]])
-        attention.attend(q, k, v, attention.SpanMask(spans, rows, weight.device), 0.1)
+        spans = np.arange(rows) + np.array([[0], [1], [0]])
+        attention.attend(q, k, v, attention.SpanMask(spans, rows, weight.device), form)
+        x, a, b = weight.new_empty(rows, 8192 + 64).split([8192, 32, 32], 1)
+        tree = delta.Tree(np.r_[:99, 50:300][:rows], 4, 9, weight.device)
+        delta.gated_delta(x, a, b, delta_layer(weight), tree)
 
 
 def decode(table: BudgetTable, requests: int, k: int) -> None:

@@ -32,7 +32,8 @@ ENGINE_OPTIONS = {"load_format": "dummy", "max_running_requests": 256, "disable_
 
 def add_options(parser: argparse.ArgumentParser, shape: str | None = None) -> None:
     if shape:
-        parser.add_argument("--shape", choices=models.SHAPES, default=models.default_shape(shape))
+        shapes = [*models.SHAPES, *models.FAMILIES]
+        parser.add_argument("--shape", choices=shapes, default=models.default_shape(shape))
     parser.add_argument(
         "--engine", type=json.loads, default={}, metavar="JSON", help="further options of SGLang"
     )

@@ -1,10 +1,11 @@
-"""Models of Qwen3's shapes with seeded random weights, which are made as an Engine loads."""
+"""Models of published shapes with seeded random weights, which are made as an Engine loads."""
 
 import itertools
 import string
 import zlib
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,6 +20,34 @@ SHAPES = {
     "8B": (4096, 12288, 36, 32, 8),
     "tiny": (64, 192, 2, 2, 1),
 }
+
+
+def _hybrid(width: int, mlp_width: int, depth: int, heads: int, value_heads: int) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    return {
+        "model_type": "qwen3_5_text", "architectures": ["Qwen3_5ForCausalLM"], "vocab_size": 248320,
+        "hidden_size": width, "intermediate_size": mlp_width, "num_hidden_layers": depth,
+        "num_attention_heads": heads, "num_key_value_heads": heads // 4, "head_dim": 256,
+        "linear_num_key_heads": min(16, value_heads), "linear_num_value_heads": value_heads,
+        "rope_parameters": rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+    }  # fmt: skip
+
+
+# The configs of other families, for short items.
+FAMILIES = {
+    "Qwen3.5-0.8B": _hybrid(1024, 3584, 24, 8, 16),
+    "Qwen3.5-9B": _hybrid(4096, 12288, 32, 16, 32),
+    "tiny-hybrid": _hybrid(64, 192, 4, 4, 1),
+    "Gemma-3-1B": {
+        "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "vocab_size": 262144,
+        "hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26, "head_dim": 256,
+        "num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512,
+    },
+    "gpt-oss-20b-half": {
+        "model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "num_hidden_layers": 12,
+        "num_local_experts": 32, "swiglu_limit": 7.0,
+    },
+}  # fmt: skip
 
 
 def default_shape(name: str) -> str:
@@ -47,8 +76,14 @@ def write_model(
     folder: Path, shape: str, layers: int | None = None, architecture: str = "Qwen3ForCausalLM"
 ) -> str:
     """A folder with no weights. With fewer `layers`, it is a draft: the model's first layers."""
-    from transformers import Qwen3Config
+    from transformers import AutoConfig, Qwen3Config
 
+    _write_tokenizer(folder)
+    if shape in FAMILIES:
+        config = AutoConfig.for_model(**FAMILIES[shape], dtype="bfloat16")
+        config.full_attention_interval = 4  # SGLang reads it for Qwen3.5, and transformers drops it
+        config.save_pretrained(folder)
+        return str(folder)
     width, mlp_width, depth, heads, kv_heads = SHAPES[shape]
     Qwen3Config(
         vocab_size=VOCAB, hidden_size=width, intermediate_size=mlp_width, head_dim=128,
@@ -56,7 +91,6 @@ def write_model(
         max_position_embeddings=4096, tie_word_embeddings=False, eos_token_id=151645,
         architectures=[architecture], dtype="bfloat16",
     ).save_pretrained(folder)  # fmt: skip
-    _write_tokenizer(folder)
     return str(folder)
 
 
@@ -98,11 +132,12 @@ def seed_weights(model: torch.nn.Module) -> None:
 
     Logits get a deviation of 2. Large embeddings let a draft agree about half of the time.
     """
+    is_tied = not any("lm_head" in name for name, _ in model.named_parameters())
     for name, weight in model.named_parameters():
         generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
         if weight.ndim == 1:
             weight.fill_(1)
-        elif "lm_head" in name:
+        elif ("embed" if is_tied else "lm_head") in name:
             weight.normal_(0, 2 / weight.shape[1] ** 0.5, generator=generator)
         else:
             weight.normal_(0, 8 if "embed" in name else 0.02, generator=generator)

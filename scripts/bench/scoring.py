@@ -68,6 +68,8 @@ def main() -> None:
         for name, each in trials.items():
             found = stack.enter_context(results.Results(name, args.data))
             for trial in each:
+                if args.engine.get("disable_radix_cache") is False:
+                    trial.case["cache"] = True
                 measure(found, trial, sides, args.rounds)
 
 

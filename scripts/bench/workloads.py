@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from pathlib import Path
@@ -61,13 +62,16 @@ class Items(NamedTuple):
 
 
 def scored(engine: Any, items: Items, **asked: Any) -> Any:
-    return score(engine, items.drawn(), **asked)
+    """A new salt keeps a run from finding an earlier one in the prefix cache, if that is on."""
+    return score(engine, items.drawn(), cache_salt=uuid.uuid4().hex, **asked)
 
 
 def prefill(engine: Any, items: Items, new: int = 1, **asked: Any) -> Any:
     ids = [item["context"] + item["continuation"] for item in items.drawn()]
     sampling = {"max_new_tokens": new, "temperature": 0}
-    return generate(engine, input_ids=ids, sampling_params=sampling, **asked)
+    return generate(
+        engine, input_ids=ids, sampling_params=sampling, cache_salt=uuid.uuid4().hex, **asked
+    )
 
 
 def listed(engine: Any, items: Items, k: int, flat: bool = True) -> Any:
@@ -110,10 +114,11 @@ def documents(shape: str) -> Iterator[Trial]:
 
 
 def short_items(shape: str) -> Iterator[Trial]:
-    """Stock takes up to ten times as long, so it runs only the two smallest works."""
+    """Stock takes up to ten times as long, so it runs only the smallest works."""
     works = {
         f"{FEW:,} items of 32": (Items(FEW, 0, (32,)), True),
         f"{FEW // 2} questions of 48": (Items(FEW // 2, 48, (4,) * 4), True),
+        f"{FEW // 16} questions of 500": (Items(FEW // 16, 488, (6,) * 4), True),
         f"{FEW // 2} questions of 500": (Items(FEW // 2, 496, (4,) * 4), False),
         f"{8 * FEW:,} items of 32": (Items(8 * FEW, 0, (32,)), False),
         f"{8 * FEW:,} items of 8": (Items(8 * FEW, 0, (8,)), False),

@@ -1,41 +1,58 @@
-"""What SGLang's `torch_native` attention lacks for speculation: tree masks and draft steps."""
+"""What SGLang's `torch_native` attention lacks: softcaps, window caches, and speculation."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from sglang_ext.srt.compat.api import TorchNativeAttnBackend, cached_kv, store_kv
+from sglang_ext.srt.compat import api
+from sglang_ext.srt.compat.api import TorchNativeAttnBackend
+from sglang_ext.srt.layers.attention import Form, reference
+
+_QUERIES = 512  # at a time, which bounds the scores in memory
 
 
-def forward_extend(original: Any, backend: Any, *args: Any, save_kv_cache: bool = True) -> Tensor:
-    """Return the attention of a verify step's drafts, each under its request's tree mask."""
-    q, k, v, layer, forward_batch = args
-    if not forward_batch.forward_mode.is_target_verify():
+def forward(
+    original: Any, backend: Any, q: Tensor, k: Tensor | None, v: Tensor | None, layer: Any,
+    forward_batch: Any, save_kv_cache: bool = True,
+) -> Tensor:  # fmt: skip
+    """SGLang writes a window cache at its own slots, but reads it at those of the full one."""
+    form, verifies = Form.of(layer), forward_batch.forward_mode.is_target_verify()
+    in_window_cache = backend.use_sliding_window_kv_pool and form.window is not None
+    is_causal = layer.attn_type == api.AttentionType.DECODER and not layer.is_cross_attention
+    if not (verifies or (is_causal and (in_window_cache or form.softcap))):
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache)
-    if save_kv_cache:
-        store_kv(backend, layer, forward_batch.out_cache_loc, k, v)
-    (keys, values), tree = cached_kv(backend, layer), forward_batch.spec_info
-    nodes, window = tree.draft_token_num, layer.sliding_window_size
-    queries = q.reshape(-1, nodes, layer.tp_q_head_num, layer.qk_head_dim).transpose(1, 2)
-    tables = backend.req_to_token_pool.req_to_token
+    if save_kv_cache and k is not None and v is not None:
+        api.store_kv(backend, layer, forward_batch.out_cache_loc, k, v)
+    cache, tables = api.cached_kv(backend, layer), backend.req_to_token_pool.req_to_token
+    q, outputs = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim), []
+    for request, rows, seen in masks(forward_batch, form.window):
+        keys = seen.any(0).nonzero()[:, 0]  # the slots of keys outside the window may be freed
+        slots = tables[forward_batch.req_pool_indices[request], keys].long()
+        slots = api.window_slots(backend, slots) if in_window_cache else slots
+        key, value = (part[slots].to(q.dtype) for part in cache)
+        outputs.append(reference.masked(q[rows], key, value, seen[:, keys], form))
+    return torch.cat(outputs).flatten(1)
 
-    outputs, offset = [], 0
-    for index, length in enumerate(forward_batch.seq_lens.tolist()):
-        slots = tables[forward_batch.req_pool_indices[index], : length + nodes]
-        mask = tree.custom_mask[offset : offset + nodes * len(slots)].view(nodes, -1)
-        offset += mask.numel()
-        if window is not None and window > -1:
-            own = forward_batch.positions[index * nodes :][:nodes]
-            mask = mask & (torch.cat([torch.arange(length), own]) >= own[:, None] - window)
-        key, value = (cache[slots].transpose(0, 1).to(q.dtype) for cache in (keys, values))
-        attended = scaled_dot_product_attention(
-            queries[index], key, value, mask, scale=layer.scaling, enable_gqa=True
-        )
-        outputs.append(attended.transpose(0, 1).flatten(1))
-    return torch.cat(outputs)
+
+def masks(forward_batch: Any, window: int | None) -> Iterator[tuple[int, slice, Tensor]]:
+    """Yield a request, some of its rows in the batch, and which of its keys each of those sees."""
+    mode, tree, row, offset = forward_batch.forward_mode, forward_batch.spec_info, 0, 0
+    for request, length in enumerate(forward_batch.seq_lens.tolist()):
+        positions, drafts = torch.arange(length), None
+        if mode.is_target_verify():  # `length` is without the drafts
+            count = tree.draft_token_num
+            positions = torch.cat([positions, forward_batch.positions[row : row + count]])
+            drafts = tree.custom_mask[offset : offset + count * len(positions)].view(count, -1)
+            offset += drafts.numel()
+        else:
+            count = 1 if mode.is_decode() else int(forward_batch.extend_seq_lens[request])
+        for own in positions[-count:, None].split(_QUERIES):
+            seen = positions <= own if drafts is None else drafts
+            seen = seen if window is None else seen & (positions >= own - window)
+            yield request, slice(row, row := row + len(own)), seen
 
 
 class _DraftStep(TorchNativeAttnBackend):

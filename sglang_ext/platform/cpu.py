@@ -33,6 +33,7 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
         vars(kernels)["reconstruct_indices_from_tree_mask"] = speculation.link_tree
         sys.modules.setdefault(kernels.__name__, kernels)
         os.environ.setdefault("SGLANG_NATIVE_MOVE_KV_CACHE", "1")
+        os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")
 
     def apply_server_args_defaults(self, args: Any) -> None:
         if args.attention_backend in (None, "intel_amx"):
@@ -40,7 +41,7 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
         if args.dtype == "auto":
             args.dtype = "float32"
         # SGLang would fill most of the memory with its KV pool, and reserve more for a GPU's sake.
-        _default(args, max_total_tokens=16384, mem_fraction_static=0.9)
+        _default(args, max_total_tokens=16384, max_mamba_cache_size=48, mem_fraction_static=0.9)
         args.lora_backend = "torch_native"
         args.sleep_on_idle = True
         _check_speculation(args)

@@ -6,39 +6,72 @@ import transformers
 from support.budgeted import check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
 from support.guided import check_guided_scoring, check_mixed_pairs
-from support.harness import RETRACT, only_models, serve
-from support.packed import check_bulk
-from support.scored import check_mixed
+from support.harness import GPU, RETRACT, only_models, serve
+from support.packed import (
+    check_bulk,
+    check_guided_bulk,
+    check_neighbours,
+    computed_for,
+    questions,
+    requests_in,
+)
+from support.scored import check_arrays, check_mixed, reference
 
 SHAPE = {
     "vocab_size": TINY_VOCAB, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2,
     "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.1,
     "max_position_embeddings": 512, "bos_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
+WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+# Each kind's config, and its flags.
 KINDS = {
-    "sliding windows, and a softcapped head that is tied": lambda: transformers.Gemma2Config(
-        **SHAPE, sliding_window=8, final_logit_softcapping=6.0, attn_logit_softcapping=None,
+    "a window cache, and softcaps in attention and a tied head": (lambda: transformers.Gemma2Config(
+        **SHAPE, sliding_window=8, final_logit_softcapping=6.0, attn_logit_softcapping=2.0,
         query_pre_attn_scalar=64, hidden_act="gelu_pytorch_tanh",
-    ),
-    "experts": lambda: transformers.Qwen3MoeConfig(
+    ), ""),
+    "Gemma 3": (lambda: transformers.Gemma3TextConfig(
+        **SHAPE, **WINDOWS, query_pre_attn_scalar=64,
+    ), "--disable-radix-cache"),
+    "layers that share keys": (lambda: transformers.Gemma4TextConfig(
+        **SHAPE | {"num_hidden_layers": 4}, sliding_window=8, num_kv_shared_layers=2,
+        layer_types=WINDOWS["layer_types"] * 2, global_head_dim=64,
+        swa_head_dim=64, swa_v_head_dim=64, swa_num_key_value_heads=2, v_head_dim=64,
+        vocab_size_per_layer_input=TINY_VOCAB, hidden_size_per_layer_input=16,
+    ), ""),
+    "experts": (lambda: transformers.Qwen3MoeConfig(
         **SHAPE, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128,
-    ),
+    ), ""),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_feature(kind, tmp_path):
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(KINDS[kind]()).bfloat16().save_pretrained(
-        tmp_path
-    )
-    model, env = str(tmp_path), RETRACT | only_models("gemma2", "qwen3_moe")
-    with serve(model, "--skip-tokenizer-init --chunked-prefill-size 32", env) as server:
+    (config, flags), packed = KINDS[kind], kind == "experts" or not GPU
+    model = saved(tmp_path, config())
+    env = RETRACT | only_models("gemma2", "gemma3_causal", "gemma4_causal", "qwen3_moe")
+    flags += " --skip-tokenizer-init --chunked-prefill-size 256"
+    with serve(model, flags, env, module="support.any_backend_server") as server:
         check_mixed(server, model, count=14, new=12)
         assert check_mixed_pairs(server, model, count=12, new=12, exact=False) > 0
         check_guided_scoring(server, model)
         check_budgets_by_ids(server, model)
-        check_bulk(server, model, packed=kind == "experts")
+        check_bulk(server, model, packed, longest=40)
+        check_guided_bulk(server, model, packed)
+        check_neighbours(server, items := questions(16, root=20, length=20))
+        assert computed_for(server, model, items) < 16 * 4 * 43 / 3 or not packed
+        computed_for(server, model, questions(2, root=0, length=300, choices=2))
+
+
+@pytest.mark.skipif(GPU, reason="such a cache is packed only on the CPU")
+def test_packs_beside_an_fp8_cache(tiny):
+    """A pack stores no keys, so none is rounded, and it takes no root from the cache."""
+    with serve(tiny, "--skip-tokenizer-init --kv-cache-dtype fp8_e4m3") as server:
+        items = questions(16, root=40, length=9)
+        server.post("/v1/logprobs", items=items[:1])
+        reply, requests = requests_in(server, lambda: server.post("/v1/logprobs", items=items))
+    for item, result in zip(items, reply["results"], strict=True):
+        check_arrays(result, reference(tiny, *item.values()), item["continuation"])
+    assert requests < 9
 
 
 def saved(folder, config):

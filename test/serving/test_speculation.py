@@ -13,7 +13,15 @@ from support.budgeted import (
     check_budgets_by_ids,
 )
 from support.checkpoints import END_THINK, THINK, tiny_llama
-from support.drafts import FAVOURITE, block_draft, deeper_copy, random_eagle, random_eagle3
+from support.drafts import (
+    CHAIN,
+    FAVOURITE,
+    block_draft,
+    deeper_copy,
+    random_eagle,
+    random_eagle3,
+    tally,
+)
 from support.guided import check_guided_scoring, guided
 from support.harness import BEFORE_1_0, GPU, RETRACT, generation, serve
 from support.looping import check_loops
@@ -30,18 +38,9 @@ from support.scored import (
     reference,
 )
 
-CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
 TINY = "--reasoning-parser qwen3 --random-seed 0"
 REPEATS = [5, 6, 7, 5, 6, 7, 5, 6]
-
-
-def tally(metas):
-    """How many drafts were accepted, and how many rejected."""
-    accepted, proposed = (
-        sum(m.get(f"spec_num_{kind}_drafts", 0) for m in metas) for kind in ("correct", "proposed")
-    )
-    return accepted, proposed - accepted
 
 
 def check_rescoring(server, prompt, reply, temperature):

@@ -53,6 +53,32 @@ def tiny_gpt2(folder):
     return str(folder)
 
 
+def tiny_qwen3_5(folder):
+    """As it is published: with a vision tower. Some heads remember for hundreds of tokens."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    text = {
+        "vocab_size": TINY_VOCAB, "hidden_size": 128, "intermediate_size": 128, "head_dim": 128,
+        "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2, "max_position_embeddings": 1024, "initializer_range": 0.1,
+        "rope_parameters": rope | {"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+        "bos_token_id": 1, "eos_token_id": 2,
+    }  # fmt: skip
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 128}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision | {"num_heads": 1})
+    config.text_config.full_attention_interval = 2
+    torch.manual_seed(0)
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    for layer in model.model.language_model.layers[::2]:
+        layer.linear_attn.A_log.data = torch.tensor([-5.0, -1.0])
+    model.bfloat16().save_pretrained(folder)
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(), tokenizer := tiny_tokenizer(),
+        transformers.Qwen3VLVideoProcessor(), chat_template=tokenizer.chat_template,
+    ).save_pretrained(folder)  # fmt: skip
+    return str(folder)
+
+
 def tiny_tokenizer():
     """It encodes byte by byte, and has a reasoning model's markers as single tokens."""
     words = map("".join, itertools.product(string.ascii_letters, repeat=2))

@@ -9,7 +9,16 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import TINY_VOCAB, tiny_llama
 from support.scored import load
 
+CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 FAVOURITE = 12  # the token that a block draft always proposes
+
+
+def tally(metas):
+    """How many drafts were accepted, and how many rejected."""
+    accepted, proposed = (
+        sum(m.get(f"spec_num_{kind}_drafts", 0) for m in metas) for kind in ("correct", "proposed")
+    )
+    return accepted, proposed - accepted
 
 
 def _layer(prefix, inputs):
@@ -53,6 +62,20 @@ def random_eagle(folder, target):
     shapes = {"fc": (256, 512)} | _layer("layers.0", 256)
     torch.manual_seed(0)
     return _save(folder, config, {name: torch.randn(shape) / 20 for name, shape in shapes.items()})
+
+
+def add_mtp(target):
+    """Add a draft to `tiny_qwen3_5`. It passes the last token's embedding to the target's head."""
+    stored = load_file(path := f"{target}/model.safetensors")
+    last = "model.language_model.layers.3."
+    for name in [name for name in stored if name.startswith(last)]:
+        stored[name.replace(last, "mtp.layers.0.")] = torch.zeros_like(stored[name])
+    for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+        stored[f"mtp.{norm}.weight"] = torch.zeros(128, dtype=torch.bfloat16)
+    stored["mtp.fc.weight"] = torch.eye(128, 256, dtype=torch.bfloat16)
+    stored["model.language_model.embed_tokens.weight"] *= 30  # so that the target often agrees
+    save_file(stored, path, {"format": "pt"})
+    return target
 
 
 def block_draft(folder, algorithm):

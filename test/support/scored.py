@@ -15,7 +15,9 @@ EXTRAS = {"return_entropy": True, "return_ranks": True}
 
 @functools.lru_cache(maxsize=3)
 def load(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    """Only eager attention applies a softcap."""
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **options)
 
 
 @torch.no_grad()

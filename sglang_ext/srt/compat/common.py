@@ -20,6 +20,7 @@ from sglang.srt.layers.logits_processor import (
 )
 from sglang.srt.layers.logprob_processor import InputLogprobProcessor, LogprobResult
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.layers.sampler import Sampler
 from sglang.srt.lora.utils import get_lm_head_pruned_lens
 from sglang.srt.managers import mm_schedule
@@ -49,6 +50,7 @@ from sglang.srt.runtime_context import (
     get_schedule,
     get_serving,
     get_spec,
+    mamba_checkpoint_grid,
 )
 from sglang.srt.sampling.sampling_params import (
     CustomParamValue,

@@ -20,6 +20,9 @@ _BACKENDS = "srt.model_executor.model_runner_components.attention_backend_setup"
 _RUNNER = "srt.model_executor.model_runner.ModelRunner"
 _DRAFTS = "srt.speculative.draft_utils.DraftBackendFactory"
 _ADAPTERS = "srt.lora.lora_manager.LoRAManager"
+_NATIVE = "srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+_DELTA = "srt.layers.attention.linear.gdn_backend.GDNAttnBackend"
+_HYBRID = "srt.layers.attention.hybrid_linear_attn_backend.HybridLinearAttnBackend"
 _SPEC = "kernels.ops.speculative"
 _LORA = "srt.lora.backend.torch_backend.TorchNativeLoRABackend"
 
@@ -107,9 +110,17 @@ PLATFORM_HOOKS = {
     f"{_ADAPTERS}.__init__": "lora.without_pinning",
     f"{_ADAPTERS}.load_lora_adapter": "lora.without_pinning",
     f"{_ADAPTERS}.load_lora_adapter_from_tensors": "lora.without_pinning",
-    "srt.layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend": (
-        "attention.forward_extend"
+    f"{_NATIVE}.forward_extend": "attention.forward",
+    f"{_NATIVE}.forward_decode": "attention.forward",
+    f"{_DELTA}.forward_extend": "delta.forward",
+    f"{_DELTA}.forward_decode": "delta.forward",
+    f"{_HYBRID}.update_mamba_state_after_mtp_verify": "delta.commit",
+    "kernels.ops.attention.fla.layernorm_gated.RMSNorm.forward": "delta.gated_norm",
+    "kernels.ops.elementwise.elementwise.fused_sigmoid_mul": "delta.gate_output",
+    "kernels.ops.attention.triton_gdn_fused_proj.fused_qkvzba_split_reshape_cat_contiguous": (
+        "delta.split_projections"
     ),
+    "srt.arg_groups.overrides.supports_mamba_cache_extra_buffer": "delta.has_no_buffer",
     f"{_DRAFTS}.create_decode_backend": "attention.draft_steps",
     f"{_DRAFTS}.create_draft_extend_backend": "attention.draft_extend",
     "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": "slots.skip_copy_kernel",

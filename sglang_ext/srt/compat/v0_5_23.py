@@ -158,10 +158,20 @@ def live_vocab_size(processor: Any) -> int:
     return processor.vocab_size
 
 
+def layer_states(backend: Any, layer: Any) -> Any:
+    """A gated delta layer's `conv` and `temporal` states, by slot."""
+    return backend.req_to_token_pool.mamba2_layer_cache(layer.layer_id)
+
+
 def cached_kv(backend: Any, layer: Any) -> tuple[Tensor, Tensor]:
     """The keys and values of `torch_native` attention, by slot."""
     pool = backend.token_to_kv_pool
     return pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
+
+
+def window_slots(backend: Any, slots: Tensor) -> Tensor:
+    """The window cache's slots for those of the full one."""
+    return backend.token_to_kv_pool.translate_loc_from_full_to_swa(slots)
 
 
 def store_kv(backend: Any, layer: Any, slots: Tensor, keys: Tensor, values: Tensor) -> None:

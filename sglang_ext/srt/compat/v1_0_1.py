@@ -146,9 +146,17 @@ def live_vocab_size(processor: Any) -> int:
     return processor.valid_vocab_size or processor.vocab_size
 
 
+def layer_states(backend: Any, layer: Any) -> Any:
+    return backend.state_layer_cache(layer.layer_id)
+
+
 def cached_kv(backend: Any, layer: Any) -> tuple[Tensor, Tensor]:
     cache = backend.kv_layers.read(layer.layer_id)
     return cache.key(), cache.value()
+
+
+def window_slots(backend: Any, slots: Tensor) -> Tensor:
+    return backend.runner_ids.ids_in(torch_native_backend.IdSpaceKind.SLIDING_WINDOW, slots)
 
 
 def store_kv(backend: Any, layer: Any, slots: Tensor, keys: Tensor, values: Tensor) -> None:

@@ -28,14 +28,18 @@ class PackLayout(Struct, frozen=True):
     depths: bytes  # each token's position in its items
     ends: bytes  # each token is seen by itself, and by those after it up to here
     targets: bytes  # the scored tokens
+    negatives: bytes = b""  # under guidance: for each, its position after the negative context
+    scale: float = 1.0
 
 
 class PackLimits(NamedTuple):
-    """What a scheduler serves. All is 0 where it serves no packs."""
+    """How a scheduler can compute several items together."""
 
-    tokens: int = 0
+    tokens: int = 0  # of a pack, or 0 where it serves none
     longest: int = 0  # of an item
-    has_cache: bool = False
+    has_cache: bool = False  # a pack's root may come from the prefix cache
+    states: int = 0  # how many Mamba states the prefix cache and the running requests share
+    state_step: int = 1  # the cache holds a state only at a multiple of this length
 
 
 class ScoredItem(Struct, frozen=True):

@@ -30,7 +30,9 @@ def prefix_limit(original: Original, req: Req, *args: Any) -> int:
     if start < 0:
         return limit
     Runtime.current.weights.before_match(req)
-    return min(limit, pack.root if pack else start)
+    if pack:
+        return min(limit, pack.root if Runtime.current.packing.reads_cache else 0)
+    return min(limit, start)
 
 
 def admit(

@@ -21,8 +21,8 @@ def _rows(
 
 
 @triton.jit(
-    do_not_specialize=["queries", "keys"],
-    do_not_specialize_on_alignment=["begins", "ends", "bounds", "blocks"],
+    do_not_specialize=["queries", "keys", "window"],
+    do_not_specialize_on_alignment=["begins", "ends", "depths", "bounds", "blocks", "sinks"],
 )
 def attend_spans(
     q: tl.tensor,
@@ -31,6 +31,7 @@ def attend_spans(
     out: tl.tensor,
     begins: tl.tensor,
     ends: tl.tensor,
+    depths: tl.tensor,
     bounds: tl.tensor,
     blocks: tl.tensor,
     queries: tl.tensor,
@@ -39,6 +40,9 @@ def attend_spans(
     k_stride: tl.tensor,
     v_stride: tl.tensor,
     scale: tl.tensor,
+    window: tl.tensor,
+    softcap: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -48,6 +52,7 @@ def attend_spans(
     """Attend for one head of one block of queries, with an online softmax over its key blocks.
 
     `blocks` lists them from `bounds[block]` on. Among short sequences there are one or two.
+    `window`, `softcap` and `sinks` are those of a `Form`, and cost nothing where they are None.
     """
     block, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     row = block * BLOCK + tl.arange(0, BLOCK)
@@ -56,11 +61,19 @@ def attend_spans(
     peak = tl.full([BLOCK], -1e30, tl.float32)  # finite, since a row may see nothing in a block
     total = tl.zeros([BLOCK], tl.float32)
     mixed = tl.zeros([BLOCK, PADDED], tl.float32)
+    if sinks is not None:
+        peak, total = total + tl.load(sinks + head).to(tl.float32) / scale, total + 1
+    if window is not None:
+        oldest = tl.load(depths + keys - queries + row, row < queries, 0) - window
     for entry in range(tl.load(bounds + block), tl.load(bounds + block + 1)):
         key = tl.load(blocks + entry) * BLOCK + tl.arange(0, BLOCK)
         begin, end = tl.load(begins + key, key < keys, 0), tl.load(ends + key, key < keys, 0)
         scores = tl.dot(q_tile, _rows(k, key, keys, k_stride, WIDTH, PADDED).T)
         seen = (begin[None, :] <= row[:, None]) & (row[:, None] < end[None, :])
+        if window is not None:
+            seen &= oldest[:, None] <= tl.load(depths + key, key < keys, 0)[None, :]
+        if softcap is not None:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap / scale)
         scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = decay(scores - new_peak[:, None], scale), decay(peak - new_peak, scale)

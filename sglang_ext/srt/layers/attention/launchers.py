@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sglang_ext.srt.layers.attention import reference
+from sglang_ext.srt.layers.attention.reference import Form
 from sglang_ext.srt.layers.device import ceil_div, has_kernels, power_of_two, to_device
 
 _BLOCK = 64
@@ -19,49 +20,58 @@ _PROGRAMS, _MOST_PARTS = 256, 16
 
 
 class SpanMask:
-    """Queries from `spans[0, j]` up to `spans[1, j]` see key j. Every query must see some key."""
+    """Queries from `spans[0, j]` up to `spans[1, j]` see key j, whose position is `spans[2, j]`.
+
+    The last keys are the queries' own. Every query must see some key.
+    """
 
     def __init__(self, spans: np.ndarray, queries: int, device: torch.device) -> None:
         self.spans, self.queries, self.device = spans.astype(np.int32), queries, device
+        self._tiles: dict[tuple[int, int | None], tuple[Tensor, ...]] = {}
 
-    @cached_property
-    def tiles(self) -> tuple[Tensor, ...]:
+    def tiles(self, size: int, window: int | None) -> tuple[Tensor, ...]:
         """The spans, and as a sparse matrix, the blocks of keys that each block of queries sees."""
-        firsts, tops = (np.arange(0, n, _BLOCK) for n in (self.spans.shape[1], self.queries))
-        low = np.minimum.reduceat(self.spans[0], firsts)
-        high = np.maximum.reduceat(self.spans[1], firsts)
-        seen = (low < tops[:, None] + _BLOCK) & (high > tops[:, None])
-        parts = *self.spans, np.r_[0, seen.sum(1).cumsum()], seen.nonzero()[1]
-        joined = to_device(np.concatenate(parts, dtype=np.int32), self.device)
-        return joined.split([len(part) for part in parts])
+        if (size, window) not in self._tiles:
+            begins, ends, depths = self.spans
+            firsts, tops = (np.arange(0, n, size) for n in (len(begins), self.queries))
+            low, high = np.minimum.reduceat(begins, firsts), np.maximum.reduceat(ends, firsts)
+            seen = (low < tops[:, None] + size) & (high > tops[:, None])
+            if window is not None:
+                oldest = np.minimum.reduceat(depths[-self.queries :], tops) - window
+                seen &= np.maximum.reduceat(depths, firsts) >= oldest[:, None]
+            parts = *self.spans, np.r_[0, seen.sum(1).cumsum()], seen.nonzero()[1]
+            joined = to_device(np.concatenate(parts, dtype=np.int32), self.device)
+            self._tiles[size, window] = joined.split([len(part) for part in parts])
+        return self._tiles[size, window]
 
     @cached_property
     def blocks(self) -> list[reference.Block]:
         return reference.blocks(self.spans, self.queries, self.device)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: SpanMask, scale: float) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: SpanMask, form: Form) -> Tensor:
     """Return the attention of `q` [N, heads, D] over `k` and `v` [M, KV heads, D], with no sync."""
     if not has_kernels(q.device) or q.dtype == torch.float32:
-        return reference.attend(q, k, v, mask.blocks, scale)
+        return reference.attend(q, k, v, mask.blocks, form)
     from sglang_ext.srt.layers.attention.kernels import attend_spans
 
     rows, heads, width = q.shape
     q, k, v = (x if x.stride()[1:] == (width, 1) else x.contiguous() for x in (q, k, v))
     out, padded = q.new_empty(q.shape), power_of_two(width, 16)
-    attend_spans[(ceil_div(rows, _BLOCK) * heads,)](
-        q, k, v, out, *mask.tiles, rows, len(k), q.stride(0), k.stride(0), v.stride(0), scale,
-        HEADS=heads, GROUP=heads // k.shape[1], WIDTH=width, PADDED=padded, BLOCK=_BLOCK,
-        num_warps=4 if padded <= 128 else 8, num_stages=2 if padded <= 128 else 1,
+    block = _BLOCK if padded <= 256 else _BLOCK // 2
+    attend_spans[(ceil_div(rows, block) * heads,)](
+        q, k, v, out, *mask.tiles(block, form.window), rows, len(k), q.stride(0), k.stride(0),
+        v.stride(0), *form, HEADS=heads, GROUP=heads // k.shape[1], WIDTH=width, PADDED=padded,
+        BLOCK=block, num_warps=4 if padded <= 128 else 8, num_stages=2 if padded <= 128 else 1,
     )  # fmt: skip
     return out
 
 
 def warm_up(
-    heads: int, kv_heads: int, width: int, dtype: torch.dtype, device: torch.device
+    heads: int, kv_heads: int, width: int, form: Form, dtype: torch.dtype, device: torch.device
 ) -> None:
     q, k = (torch.zeros(2, count, width, dtype=dtype, device=device) for count in (heads, kv_heads))
-    attend(q, k, k, SpanMask(np.array([[0, 1], [2, 2]]), 2, device), 1.0)
+    attend(q, k, k, SpanMask(np.array([[0, 1], [2, 2], [0, 1]]), 2, device), form)
 
 
 def attend_cached(

@@ -10,7 +10,7 @@ from sglang_ext.srt.layers.logprobs import reference, types
 from sglang_ext.srt.layers.logprobs.shards import ShardedLogits
 from sglang_ext.srt.layers.logprobs.types import Call, Head, LogitRows, Logprobs, Side, Summary
 
-# Float32 rows run as two bf16 terms, each of which must fill whole blocks of the matmuls.
+# Float32 rows run as two half-precision terms, each of which must fill whole blocks of the matmuls.
 _SPLIT_WIDTH = 128
 
 
@@ -95,9 +95,9 @@ def scans(logits: Tensor, top_k: int = 0) -> bool:
 
 def runs_kernels(hidden: Tensor, weight: Tensor, top_k: int = 0) -> bool:
     """Whether the fused head serves these tensors, which takes tensor cores and half precision."""
-    half = hidden.dtype == weight.dtype and hidden.dtype in (torch.bfloat16, torch.float16)
-    splits = (hidden.dtype, weight.dtype) == (torch.float32, torch.bfloat16)
-    return (half or (splits and weight.shape[1] % _SPLIT_WIDTH == 0)) and scans(hidden, top_k)
+    splits = hidden.dtype == torch.float32 and weight.shape[1] % _SPLIT_WIDTH == 0
+    is_half = weight.dtype in (torch.bfloat16, torch.float16)
+    return is_half and (hidden.dtype == weight.dtype or splits) and scans(hidden, top_k)
 
 
 def all_run_kernels(sides: list[Side]) -> bool:

@@ -43,7 +43,7 @@ def fused_logprobs(
     Its values have gradients for `hidden`, `weight` and `bias`. A target of `ignore_index` scores
     0, with no gradient. N may be several dimensions, which the results keep.
 
-    Half precision on CUDA runs the Triton kernels, as does float32 `hidden` under a bf16 `weight`
+    Half precision on CUDA runs the Triton kernels, as does float32 `hidden` under such a `weight`
     whose width is a multiple of 128. All else runs blocked PyTorch. Neither syncs.
     """
     rows, head = checks.checked_head(hidden, weight, bias, logit_scale, softcap)

@@ -23,7 +23,8 @@ from sglang_ext.srt.managers.scheduler.remasking.algorithm import Remasking
 from sglang_ext.srt.managers.scheduler.remasking.loop import Denoiser
 from sglang_ext.srt.managers.scheduler.req_state import Result, Store, prompt_rows
 from sglang_ext.srt.managers.scheduler.scoring.admission import Fairness, SharedPrefixes
-from sglang_ext.srt.managers.scheduler.scoring.packs import PackedBatch, Packing
+from sglang_ext.srt.managers.scheduler.scoring.packing import Packing
+from sglang_ext.srt.managers.scheduler.scoring.packs import PackedBatch
 from sglang_ext.srt.managers.scheduler.scoring.weights import Weights
 from sglang_ext.srt.managers.scheduler.thinking import Budgets
 

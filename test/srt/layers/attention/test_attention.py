@@ -5,17 +5,23 @@ import pytest
 import torch
 from support.devices import use_kernels
 
-from sglang_ext.srt.layers.attention import SpanMask, attend, attend_cached
+from sglang_ext.srt.layers.attention import Form, SpanMask, attend, attend_cached
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.mark.parametrize("kernels", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "cached", "heads", "kv_heads", "width"),
-    [(1, 0, 1, 1, 16), (64, 0, 2, 2, 64), (333, 70, 4, 2, 80), (200, 1, 3, 1, 128)],
-)
-def test_against_a_dense_mask(monkeypatch, kernels, rows, cached, heads, kv_heads, width):
+    ("rows", "cached", "heads", "kv_heads", "width", "window", "softcap", "sinks"),
+    [
+        (1, 0, 1, 1, 16, None, None, False), (64, 0, 2, 2, 64, None, None, True),
+        (333, 70, 4, 2, 80, None, None, False), (200, 1, 3, 1, 128, None, 2.0, False),
+        (333, 70, 2, 1, 64, 100, 3.0, True), (70, 0, 1, 1, 512, 1, None, False),
+    ],
+)  # fmt: skip
+def test_against_a_dense_mask(
+    monkeypatch, kernels, rows, cached, heads, kv_heads, width, window, softcap, sinks
+):
     use_kernels(monkeypatch, kernels)
     random, own = np.random.default_rng(rows), np.arange(rows)
     reach = np.where(random.random(rows) < 0.02, rows, random.integers(1, 9, rows))
@@ -24,12 +30,21 @@ def test_against_a_dense_mask(monkeypatch, kernels, rows, cached, heads, kv_head
     joined = torch.randn(cached + rows, heads + 2 * kv_heads, width, device=DEVICE).half()
     q, k, v = joined.split([heads, kv_heads, kv_heads], 1)  # as a model's are
     q = q[cached:]
-    found = attend(q, k, v, SpanMask(spans, rows, DEVICE), 0.2)
+    depths, sinks = (
+        np.arange(cached + rows),
+        torch.randn(heads, device=DEVICE) * 3 if sinks else None,
+    )
+    form = Form(0.2, window, softcap, sinks)
+    found = attend(q, k, v, SpanMask(np.r_[spans, [depths]], rows, DEVICE), form)
 
     k, v = (part.double().repeat_interleave(heads // kv_heads, 1) for part in (k, v))
-    seen = torch.tensor((spans[0] <= own[:, None]) & (own[:, None] < spans[1]), device=DEVICE)
-    scores = torch.einsum("qhd,khd->hqk", q.double(), k).mul(0.2).where(seen, -torch.inf)
-    expected = torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
+    seen = (spans[0] <= own[:, None]) & (own[:, None] < spans[1])
+    seen &= cached + own[:, None] - depths <= (window or np.inf)
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k).mul(0.2)
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    weights = scores.exp() * torch.tensor(seen, device=DEVICE)
+    weights /= weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    expected = torch.einsum("hqk,khd->qhd", weights, v)
     torch.testing.assert_close(found.double(), expected, atol=4e-3, rtol=0)
 
 

@@ -248,10 +248,11 @@ def test_a_warm_head_neither_compiles_nor_syncs(monkeypatch):
     assert compiled == []
 
 
-def test_float32_rows_are_not_rounded_to_the_weights_type(backend, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float32_rows_are_not_rounded_to_the_weights_type(backend, monkeypatch, dtype):
     if not GPU:  # Triton's interpreter cannot multiply bf16, so it gets the same values in float32
         monkeypatch.setattr(operands, "dense", lambda tensor: tensor.float().contiguous())
     hidden, weight, targets = inputs(5, 256, 700, dtype=torch.float32)
-    weight, expected = weight.bfloat16(), reference(hidden, weight.bfloat16())
+    weight, expected = weight.to(dtype), reference(hidden, weight.to(dtype))
     check(fused_logprobs(hidden, weight, targets, 5, **EXTRAS), expected, targets, exact=False)
-    assert (reference(hidden.bfloat16(), weight) - expected).abs().max() > 1e-2
+    assert (reference(hidden.to(dtype), weight) - expected).abs().max() > 2 * torch.finfo(dtype).eps

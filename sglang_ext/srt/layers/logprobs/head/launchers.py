@@ -63,8 +63,8 @@ def chunk_rows(vocab_size: int, top_k: int) -> int:
 
 def prepare(head: Head, stores: bool) -> Callable[[Tensor, Tensor], "HeadLogits"]:
     """Return a function from hidden rows and their inverse temperatures to `HeadLogits`."""
-    head = operands.dense_head(head)
-    return lambda x, inverse: HeadLogits(Side.of(operands.as_terms(x), head, inverse), stores)
+    head, dtype = operands.dense_head(head), head.weight.dtype
+    return lambda x, factor: HeadLogits(Side.of(operands.as_terms(x, dtype), head, factor), stores)
 
 
 @dataclass

@@ -21,6 +21,7 @@ _STUDENT_COLUMNS = 128
 # Tuned on an H200. `NARROW_SWEEP` fits cards with less shared memory. `PLAIN_SWEEP` is for cards
 # before Hopper, where a descriptor would compile to 2-byte loads.
 SWEEP = {"BLOCK_M": 128, "BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 4, "TMA": 1}
+BLACKWELL_SWEEP = SWEEP | {"BLOCK_N": 128}  # a wider tile spills there
 NARROW_SWEEP = SWEEP | {"BLOCK_N": 128, "num_stages": 2}
 PLAIN_SWEEP = NARROW_SWEEP | {"TMA": 0, "num_stages": 3}
 
@@ -38,16 +39,16 @@ def dense_head(head: Head) -> Head:
     return replace(head, weight=dense(head.weight), bias=bias)
 
 
-def as_terms(hidden: Tensor) -> Tensor:
-    """Return dense rows. For tensor cores, float32 becomes a bf16 value and its bf16 remainder."""
+def as_terms(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return dense rows. For tensor cores, float32 becomes a value and a remainder of `dtype`."""
     if hidden.dtype == torch.float32:
-        rounded = hidden.bfloat16()
-        hidden = torch.cat([rounded, (hidden - rounded).bfloat16()], 1)
+        rounded = hidden.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+        hidden = torch.cat([rounded, (hidden - rounded).to(dtype)], 1)
     return dense(hidden)
 
 
 def dense_side(side: Side) -> Side:
-    return Side(as_terms(side.hidden), dense_head(side.head), side.factor)
+    return Side(as_terms(side.hidden, side.head.weight.dtype), dense_head(side.head), side.factor)
 
 
 def activation(head: Head) -> tuple[Tensor | None, float, float | None]:
@@ -103,8 +104,9 @@ def tiling(device: torch.device) -> tuple[int, dict[str, int]]:
     card: Any = torch.cuda.get_device_properties(device)
     if card.major < 9:
         return card.multi_processor_count, PLAIN_SWEEP
-    roomy = card.shared_memory_per_block_optin >= 200 << 10
-    return card.multi_processor_count, SWEEP if roomy else NARROW_SWEEP
+    if card.shared_memory_per_block_optin < 200 << 10:
+        return card.multi_processor_count, NARROW_SWEEP
+    return card.multi_processor_count, SWEEP if card.major == 9 else BLACKWELL_SWEEP
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from torch import Tensor
 from sglang_ext.srt.compat.api import FINISH_ABORT, Req, ScheduleBatch, finish_after_step
 from sglang_ext.srt.layers import guidance
 from sglang_ext.srt.layers.device import to_device
-from sglang_ext.srt.managers.scheduler.req_state import PromptRows, Shadow, is_shadow
+from sglang_ext.srt.managers.scheduler.req_state import PromptRows, Shadow, is_shadow, pack_of
 
 
 class LoneLeader(NamedTuple):
@@ -106,6 +106,7 @@ class Negatives(NamedTuple):
     """A prefill's scored pairs: each half's rows, with the shadow that it writes or reads."""
 
     halves: list[tuple[PromptRows, Shadow]]
+    packed: list[tuple[np.ndarray, float]]  # a pack holds both halves: their rows, and its scale
 
     @classmethod
     def of(cls, ours: list[PromptRows], shadows: Mapping[Req, Req]) -> "Negatives | None":
@@ -114,11 +115,23 @@ class Negatives(NamedTuple):
             for rows in ours
             if (state := rows.req.ext_state).shadow or (state.guided and state.is_item)
         ]
-        return cls(halves) if halves else None
+        packed = []
+        for req, first_row, first_position, size in ours:
+            pack, logprobs = pack_of(req), req.ext_state.logprobs
+            if pack and pack.negatives and size == len(req.origin_input_ids) - logprobs.start:
+                both = np.frombuffer(logprobs.asked.item.positions + pack.negatives, np.int32)
+                rows = both.reshape(2, -1).astype(np.int64) + (first_row - first_position - 1)
+                packed.append((rows, pack.scale))
+        return cls(halves, packed) if halves or packed else None
 
     def pair(self, states: Tensor) -> tuple[Tensor, Tensor] | None:
         """Hold the shadows' rows of `states`. Returns each row's other state, and its scale."""
         others, scales = None, np.ones(len(states), np.float32)
+        if self.packed:
+            sources = np.arange(len(states))
+            for (own, negative), scale in self.packed:
+                sources[own], scales[own] = negative, scale
+            others = states.index_select(0, to_device(sources, states.device))
         for (req, first_row, first_position, size), shadow in self.halves:
             rows, offset = slice(first_row, first_row + size), first_position - req.ext_state.shared
             if shadow.held is None:

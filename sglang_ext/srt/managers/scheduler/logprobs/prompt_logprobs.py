@@ -133,7 +133,8 @@ class PromptLogprobs:
             wanted = Wanted(asked.top_k, asked.entropy, asked.ranks)
             if asked.vllm_top_k is not None:
                 wanted = Wanted(max(asked.top_k, asked.vllm_top_k), asked.entropy, True)
-            guided, candidates = state.guided and state.is_item, span.candidate_ids().shape[1]
+            pack, candidates = req_state.pack_of(req), span.candidate_ids().shape[1]
+            guided = bool(pack.negatives) if pack else state.guided and state.is_item
             self._shapes[Shape(wanted, guided, candidates, bool(asked.hidden_states))].append(span)
 
     def groups(self, states: Tensor) -> list[Group]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,23 @@ class Sequences:
         """How many of each item's tokens are scored."""
         return np.diff(self.scored_bounds)
 
+    def after(self, contexts: dict[int, np.ndarray]) -> "Sequences":
+        """Return the items after other contexts, or by default after their own's last token."""
+        firsts, sizes = self.bounds[:-1] + self.starts, np.ones(len(self.starts), np.int64)
+        begins, given = firsts.copy(), list(contexts)
+        sizes[given] = [len(context) for context in contexts.values()]
+        begins[given] = len(self.ids) + bounds_of(sizes[given])[:-1]
+        tails = self.bounds[1:] - firsts - 1
+        places = ranges(np.c_[begins, firsts + 1].ravel(), np.c_[sizes, tails].ravel())
+        ids = np.concatenate([self.ids, *contexts.values()], dtype=np.int32)[places]
+        positions = self.positions + (sizes - self.starts - 1).repeat(self.scored)
+        return Sequences(ids, bounds_of(sizes + tails), positions, self.scored_bounds)
+
+
+class Guidance(NamedTuple):
+    negatives: Sequences  # each item after its negative context
+    scale: float
+
 
 @dataclass
 class Call:
@@ -75,6 +92,12 @@ class Call:
     reply_bytes: int = 0  # an estimate
     cached_tokens: int = 0
     weights: set[str] = field(default_factory=set)  # the labels of those that gave results
+
+    @cached_property
+    def guidance(self) -> Guidance | None:
+        scale = self.options.guidance_scale
+        given = {index: ids for index, ids in self.negatives.items() if index not in self.failed}
+        return None if scale == 1 else Guidance(self.sequences.after(given), scale)
 
     def fail(self, index: int, error: ItemError) -> None:
         """End the call with an item's error, or under `on_error="skip"`, that item alone."""

@@ -6,12 +6,12 @@ one number for each token.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sglang_ext.srt.managers.io_struct import PackLayout, PackLimits, ScoredItem
-from sglang_ext.srt.managers.tokenizer.scoring.call import Sequences, bounds_of, ranges
+from sglang_ext.srt.managers.tokenizer.scoring.call import Guidance, Sequences, bounds_of, ranges
 
 # Fewer items cost little as requests of their own, which leave their contexts in the prefix cache.
 MIN_ITEMS = 64
@@ -19,6 +19,8 @@ MIN_ITEMS = 64
 _MOST_OWN_TOKENS = 512
 # A beginning of this length is computed once for all packs, and kept in the prefix cache.
 LONG_ROOT = 32
+# In a pack each item computes its own negative context. Longer ones gain more from the cache.
+_LONGEST_NEGATIVE = 128
 
 
 class Pack(NamedTuple):
@@ -28,28 +30,46 @@ class Pack(NamedTuple):
     common: int  # those of them that other packs begin with too
 
     def request(
-        self, sequences: Sequences, candidate_ids: bytes | None
+        self, sequences: Sequences, candidate_ids: bytes | None, guidance: Guidance | None = None
     ) -> tuple[np.ndarray, ScoredItem]:
         """Return the ids to feed, and the `ScoredItem` that describes them."""
-        items, shared = self.items, self.shared
-        own, origins = sequences.fed[items] - shared, sequences.bounds[items]
-        offsets, depths = bounds_of(own), ranges(shared, own)
-        ids = sequences.ids[depths + origins.repeat(own)]
-        ends = offsets[_first_at_most(shared, np.arange(1, len(items) + 1).repeat(own), depths)]
-        counts = sequences.scored[items]
-        positions = sequences.positions[ranges(sequences.scored_bounds[items], counts)]
-        targets = sequences.ids[positions + origins.repeat(counts)]
-        places = positions + (offsets[:-1] - shared).repeat(counts)
-        layout = PackLayout(self.root, *map(_int32, (depths, ends, targets)))
+        ids, depths, ends, targets, places = _lay_out(sequences, self.items, self.shared)
+        guided: tuple[Any, ...] = ()
+        if guidance is not None:  # the negative sequences follow, and share nothing
+            other = _lay_out(guidance.negatives, self.items, np.zeros_like(self.shared))
+            guided, ends = (
+                (_int32(other[4] + len(ids)), guidance.scale),
+                np.r_[ends, other[2] + len(ids)],
+            )
+            ids, depths = np.r_[ids, other[0]], np.r_[depths, other[1]]
+        layout = PackLayout(self.root, _int32(depths), _int32(ends), _int32(targets), *guided)
         return ids, ScoredItem(0, len(ids), candidate_ids, _int32(places), layout)
 
 
-def plan(sequences: Sequences, items: np.ndarray, limits: PackLimits) -> list[Pack]:
+def _lay_out(sequences: Sequences, items: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return each token's id, depth and end, and each scored token's id and position."""
+    own, origins = sequences.fed[items] - shared, sequences.bounds[items]
+    offsets, depths = bounds_of(own), ranges(shared, own)
+    ids = sequences.ids[depths + origins.repeat(own)]
+    ends = offsets[_first_at_most(shared, np.arange(1, len(items) + 1).repeat(own), depths)]
+    counts = sequences.scored[items]
+    positions = sequences.positions[ranges(sequences.scored_bounds[items], counts)]
+    targets = sequences.ids[positions + origins.repeat(counts)]
+    return ids, depths, ends, targets, positions + (offsets[:-1] - shared).repeat(counts)
+
+
+def plan(
+    sequences: Sequences, items: np.ndarray, limits: PackLimits, guidance: Guidance | None = None
+) -> list[Pack]:
     """Return packs of the `items` that gain by it."""
-    items = items[sequences.fed[items] <= limits.longest]
+    sizes = sequences.fed
+    if guidance is not None:
+        negatives = guidance.negatives
+        items, sizes = items[negatives.starts[items] < _LONGEST_NEGATIVE], sizes + negatives.fed
+    items = items[sizes[items] <= limits.longest]
     if len(items) < MIN_ITEMS:
         return []
-    items, shared, context = _sorted(sequences, items)
+    items, shared, context = by_context(sequences, items)
     # The first item of a context pays for all of it, so a context's items go together.
     own = np.bincount(context, sequences.fed[items] - shared) / np.bincount(context)
     tails = sequences.fed[items] - sequences.starts[items]
@@ -58,11 +78,13 @@ def plan(sequences: Sequences, items: np.ndarray, limits: PackLimits) -> list[Pa
     if is_short.sum() < MIN_ITEMS:
         return []
     if not is_short.all():
-        items, shared, _ = _sorted(sequences, items[is_short])
-    return list(_cut(sequences, items, shared, limits.tokens))
+        items, shared, _ = by_context(sequences, items[is_short])
+    return list(_cut(sequences, items, shared, sizes, limits.tokens))
 
 
-def _sorted(sequences: Sequences, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def by_context(
+    sequences: Sequences, items: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the sorted items, what each shares with the one before, and its context's rank."""
     data, origins = sequences.ids.tobytes(), 4 * sequences.bounds[items]
     spans = map(slice, origins.tolist(), (origins + 4 * sequences.starts[items]).tolist())
@@ -84,9 +106,11 @@ def _common(sequences: Sequences, these: np.ndarray, those: np.ndarray) -> np.nd
     return np.minimum(differing[differing.searchsorted(bounds)] - bounds, most)
 
 
-def _cut(sequences: Sequences, items: np.ndarray, shared: np.ndarray, size: int) -> Iterator[Pack]:
+def _cut(
+    sequences: Sequences, items: np.ndarray, shared: np.ndarray, sizes: np.ndarray, size: int
+) -> Iterator[Pack]:
     """A pack ends where little is shared, and one with a long root has only that root's items."""
-    offsets, start = bounds_of(sequences.fed[items] - shared), 0
+    offsets, start = bounds_of(sizes[items] - shared), 0
     repeats = np.r_[(shared > 0) & (shared == sequences.starts[items]), False]  # a context
     shared = np.r_[shared, 0]
     while start < len(items):

@@ -10,7 +10,7 @@ import numpy as np
 
 from sglang_ext.srt.compat.api import get_schedule
 from sglang_ext.srt.managers.io_struct import PackLimits
-from sglang_ext.srt.managers.tokenizer.scoring import packs
+from sglang_ext.srt.managers.tokenizer.scoring import packs, priming
 from sglang_ext.srt.managers.tokenizer.scoring.call import Call, Sequences
 
 # A request is sent without a pause, so it must be short enough not to hold up the event loop.
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     items: list[int]
     replica: int | None = None  # None leaves the choice to SGLang
     pack: packs.Pack | None = None
-    prefix: np.ndarray | None = None  # ids to put in the replica's prefix cache first
+    prefixes: priming.Prefixes = []  # noqa: RUF012 - to put in the replica's prefix cache first
 
 
 def chunk_tokens() -> int:
@@ -49,9 +49,12 @@ def plan(call: Call, limits: PackLimits, replicas: int) -> list[Request]:
         request = Request(pack.items.tolist(), pack=pack)
         if limits.has_cache and pack.common >= packs.LONG_ROOT:
             prefix = call.sequences[request.items[0]][0][: pack.common]
+            key = prefix[: len(prefix) // packs.LONG_ROOT * packs.LONG_ROOT].tobytes()
             replica = turn % replicas if replicas > 1 else None
-            request = request._replace(replica=replica, prefix=prefix)
+            request = request._replace(replica=replica, prefixes=[{key: prefix}])
         requests.append(request)
+    if limits.states and left.any():
+        return requests + list(_primed(call.sequences, np.flatnonzero(left), limits, replicas))
     lanes = _lanes(call.sequences, np.flatnonzero(left).tolist(), replicas)
     batches = (_batches(call.sequences, items, replica) for replica, items in lanes.items())
     return requests + list(filter(None, chain.from_iterable(zip_longest(*batches))))
@@ -62,7 +65,17 @@ def _packs(call: Call, left: np.ndarray, limits: PackLimits) -> list[packs.Pack]
     widths = np.zeros(len(left), np.int64)
     widths[list(call.candidates)] = [own.shape[1] for own in call.candidates.values()]
     kinds = (np.flatnonzero(left & (widths == width)) for width in np.unique(widths))
-    return [pack for items in kinds for pack in packs.plan(call.sequences, items, limits)]
+    return [x for items in kinds for x in packs.plan(call.sequences, items, limits, call.guidance)]
+
+
+def _primed(
+    sequences: Sequences, items: np.ndarray, limits: PackLimits, replicas: int
+) -> Iterator[Request]:
+    items, shared, _ = packs.by_context(sequences, items)
+    batches = priming.batches(sequences, items, shared, limits, min(queue_size(), _REQUEST_ITEMS))
+    for turn, (batch, prefixes) in enumerate(batches):
+        replica = turn % replicas if replicas > 1 and prefixes else None
+        yield Request(batch, replica, prefixes=prefixes)
 
 
 def _lanes(sequences: Sequences, items: list[int], replicas: int) -> dict[int | None, list[int]]:

@@ -37,7 +37,8 @@ class PromptBuilder:
         return prompt
 
     def of_pack(self, pack: Pack) -> ScoredPrompt:
-        ids, item = pack.request(self.call.sequences, self._candidates(pack.items))
+        call = self.call
+        ids, item = pack.request(call.sequences, self._candidates(pack.items), call.guidance)
         return self._prompt(ids, int(np.frombuffer(item.positions or b"", np.int32)[0]), item)
 
     def of_prefix(self, ids: np.ndarray) -> ScoredPrompt:
@@ -50,16 +51,17 @@ class PromptBuilder:
         is_run = length - first + 1 == len(positions)
         listed = None if is_run else positions.astype(np.int32).tobytes()
         item = ScoredItem(int(ids[last]), length, self._candidates([index]), listed)
-        return self._prompt(ids[:length], first, item, self.call.negatives.get(index))
+        guidance = None
+        if (scale := self.call.options.guidance_scale) != 1:
+            negative = self.call.negatives.get(index, ids[first - 1 : first])
+            guidance = io_struct.GuidanceRequest(scale, negative.tolist())
+        return self._prompt(ids[:length], first, item, guidance)
 
     def _prompt(
-        self, ids: np.ndarray, first: int, item: ScoredItem, negative: np.ndarray | None = None
+        self, ids: np.ndarray, first: int, item: ScoredItem, guidance: Any = None
     ) -> ScoredPrompt:
         """`first` is the position of the first scored token."""
-        logprobs, guidance = replace(self.logprobs, start=first - 1, item=item), None
-        if (scale := self.call.options.guidance_scale) != 1:
-            negative = ids[first - 1 : first] if negative is None else negative
-            guidance = io_struct.GuidanceRequest(scale, negative.tolist())
+        logprobs = replace(self.logprobs, start=first - 1, item=item)
         return ScoredPrompt(ids, io_struct.ExtRequest(logprobs=logprobs, guidance=guidance))
 
     def _candidates(self, items: Any) -> bytes | None:

@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections import defaultdict
 from collections.abc import Hashable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from functools import cached_property
 from typing import Any
 
@@ -17,10 +17,10 @@ from sglang_ext.srt.compat import api
 from sglang_ext.srt.compat.api import GenerateReqInput, TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.io_struct import PACK_LIMITS_KEY, PackLimits, PromptResult
 from sglang_ext.srt.managers.tokenizer.req_state import ScoredPrompt
-from sglang_ext.srt.managers.tokenizer.scoring import images, write
+from sglang_ext.srt.managers.tokenizer.scoring import images, priming, write
 from sglang_ext.srt.managers.tokenizer.scoring.call import Call
 from sglang_ext.srt.managers.tokenizer.scoring.hidden_states import Inbox
-from sglang_ext.srt.managers.tokenizer.scoring.packs import LONG_ROOT, Pack
+from sglang_ext.srt.managers.tokenizer.scoring.packs import Pack
 from sglang_ext.srt.managers.tokenizer.scoring.plan import Request, chunk_tokens, queue_size
 from sglang_ext.srt.managers.tokenizer.scoring.prompts import PromptBuilder
 from sglang_ext.srt.managers.tokenizer.scoring.semaphore import WeightedSemaphore
@@ -48,6 +48,7 @@ class Dispatcher:
         chunks = _PACKED_CHUNKS_IN_FLIGHT * self.replicas
         self.packed_tokens = WeightedSemaphore(chunks * chunk_tokens())
         self.limits: PackLimits | None = None
+        self.states = WeightedSemaphore(0)  # so that no primed state is evicted before its use
 
     @property
     def replicas(self) -> int:
@@ -62,6 +63,7 @@ class Dispatcher:
             # Cancelled, the question would leave its answer for SGLang's next one.
             states = await asyncio.shield(self.manager.get_internal_state())
             self.limits = min(PackLimits(*state.get(PACK_LIMITS_KEY, ())) for state in states)
+            self.states = WeightedSemaphore(self.limits.states // 2 * self.replicas)
         return self.limits
 
     async def generate(self, obj: GenerateReqInput, connection: Connection) -> int:
@@ -109,7 +111,11 @@ class Sender:
             if request.pack:
                 return await self._score_pack(request, request.pack)
             prompts = [self.prompts.of_item(index) for index in request.items]
-            for index, result in zip(request.items, await self._run(prompts, request), strict=True):
+            taken = priming.weight(request.items, request.prefixes) if request.prefixes else 0
+            async with self.dispatcher.states.take(taken):
+                await self._prime(request)
+                results = await self._run(prompts, request)
+            for index, result in zip(request.items, results, strict=True):
                 if result.weight_version is not None:
                     write.store(self.call, [index], result)
         except fastapi.HTTPException:
@@ -117,14 +123,21 @@ class Sender:
         except refusals as error:
             await self._blame(request, error, Code.BAD_IMAGE if has_images else Code.TOO_LARGE)
 
+    async def _prime(self, request: Request) -> None:
+        """Have the request's prefixes in the cache. Another request may be sending some already."""
+        for level in request.prefixes:
+            async with AsyncExitStack() as held:
+                for key in sorted(level):
+                    await held.enter_async_context(self.priming[request.replica, key])
+                if new := [
+                    x for key, x in level.items() if (request.replica, key) not in self.primed
+                ]:
+                    await self._run(list(map(self.prompts.of_prefix, new)), request)
+                    self.primed.update((request.replica, key) for key in level)
+                    self.call.cached_tokens -= sum(map(len, new))
+
     async def _score_pack(self, request: Request, pack: Pack) -> None:
-        if (prefix := request.prefix) is not None:
-            key = request.replica, prefix[: len(prefix) // LONG_ROOT * LONG_ROOT].tobytes()
-            async with self.priming[key]:
-                if key not in self.primed:
-                    await self._run([self.prompts.of_prefix(prefix)], request)
-                    self.primed.add(key)
-                    self.call.cached_tokens -= len(prefix)
+        await self._prime(request)
         saved = int(pack.shared.sum())
         own = int(self.call.sequences.fed[pack.items].sum()) - saved - pack.common
         async with self.dispatcher.packed_tokens.take(own):

@@ -10,7 +10,7 @@ from fastapi import Request
 from sglang_ext.api.limits import MAX_BODY_BYTES
 from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
 from sglang_ext.srt.managers.io_struct import PackLimits
-from sglang_ext.srt.managers.tokenizer.scoring import packs, write
+from sglang_ext.srt.managers.tokenizer.scoring import write
 from sglang_ext.srt.managers.tokenizer.scoring.plan import plan
 from sglang_ext.srt.managers.tokenizer.scoring.read import read
 from sglang_ext.srt.managers.tokenizer.scoring.semaphore import Lanes
@@ -43,7 +43,7 @@ class ScoringService:
         options, limits = call.options, PackLimits()
         sender = Sender(self.dispatcher, call, connection)
         if not options.tokenize_only:
-            if len(call.results) >= packs.MIN_ITEMS and options.guidance_scale == 1:
+            if len(call.results) > 1:
                 limits = await self.dispatcher.pack_limits()
             while None in call.results:
                 await sender.send(await asyncio.to_thread(plan, call, limits, sender.replicas))
