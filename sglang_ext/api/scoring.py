@@ -127,7 +127,9 @@ class ScoreRequest(StrictModel):
     return_ranks: bool = False
     return_input_ids: bool = False
     return_hidden_states: bool = False
+    return_server_info: bool = False
     tokenize_only: bool = False
+    return_text: bool = False
     guidance_scale: GuidanceScale = 1.0
     encoding: Literal["json", "base64"] = "json"
     on_error: Literal["raise", "skip"] = "raise"

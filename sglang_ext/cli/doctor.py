@@ -1,14 +1,13 @@
 """`sglang-ext doctor`: what is installed and hooked, and how a model or a server will score."""
 
 import argparse
-from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from sglang_ext import plugin
 from sglang_ext.cli.engine import add_flags, started
 from sglang_ext.client import score
-from sglang_ext.client.http import Server
+from sglang_ext.client.client import Client
 from sglang_ext.srt import compat
 
 _PACKAGES = "sglang-ext", "sglang", "torch", "triton", "flashinfer-python", "sglang-kernel"
@@ -37,8 +36,7 @@ def run(args: argparse.Namespace) -> None:
         print("head: give --model or --url")
         return
     with started(args.model, args.verbose) as engine:
-        info = engine.get_server_info()
-    _scheduler(info)
+        _features(Client(engine))
 
 
 def _hooks() -> None:
@@ -61,17 +59,14 @@ def _hooks() -> None:
 
 def _server(url: str, api_key: str | None) -> None:
     refusal = None
-    try:  # a real call, since a router hides everything else
+    try:
         score(url, [{"context": [0], "continuation": [0]}], api_key=api_key, timeout=60, retries=0)
     except ValueError as error:
         refusal = error
     print(f"{url} has the plugin" + (f", and refuses scoring: {refusal}" if refusal else ""))
-    server = Server(url, api_key, retries=0)
-    with suppress(RuntimeError, PermissionError):  # a router or a proxy may hide this route
-        _scheduler(server.run(server.ask("/server_info")))
+    _features(Client(url, api_key, retries=0))
 
 
-def _scheduler(info: dict[str, Any]) -> None:
-    for state in info.get("internal_states", [])[:1]:
-        for name, value in state.get("sglang_ext", {}).items():
-            print(f"{name}: {value}")
+def _features(client: Client) -> None:
+    for name, value in client.server_info()["features"].items():
+        print(f"{name}: {value}")

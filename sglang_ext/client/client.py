@@ -25,6 +25,7 @@ class Client:
 
     same_model: bool = False
     model: Json | None = None
+    _server: Json | None = None
 
     def __init__(self, target: Any, api_key: str | None = None, retries: int = RETRIES) -> None:
         self.backend = (
@@ -55,13 +56,21 @@ class Client:
         """Return a reply that has the `model` and its `vocabulary`. Nothing is scored."""
         return self.backend.run(self._call(_PROBE))
 
+    def server_info(self) -> Json:
+        return self.backend.run(self._server_info())
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        items = [{"context": [0], "continuation": row} for row in rows]
+        fields = {"tokenize_only": True, "return_text": True}
+        return [result["text"] for result in self.backend.run(self.send_all(items, fields))]
+
     def window(self, wanted: int | None = None, name: str = "window") -> int:
         """Return the context window, or the shorter one that the option `name` asks for."""
-        return _window(self.backend.run(self.backend.context_len()), wanted, name)
+        return _window(self.server_info()["context_len"], wanted, name)
 
     async def windows(self, stride: int | None, window: int | None) -> Windows | None:
         if stride is not None:
-            length = _window(await self.backend.context_len(), window, "window")
+            length = _window((await self._server_info())["context_len"], window, "window")
             return Windows(length, stride, (await self._call(_PROBE))["vocabulary"]["bos"])
         if window is not None:
             raise ValueError("window needs stride")
@@ -98,6 +107,11 @@ class Client:
         half = len(items) // 2
         results = await self.send(items[:half], fields, first)
         return results + await self.send(items[half:], fields, first + half)
+
+    async def _server_info(self) -> Json:
+        if self._server is None:
+            self._server = (await self._call(_PROBE | {"return_server_info": True}))["server"]
+        return self._server
 
     async def _call(self, body: Json) -> Json:
         reply = await self.backend.score(body)

@@ -33,18 +33,5 @@ class Engine:
     async def score(self, body: dict[str, Any]) -> dict[str, Any]:
         return await self.manager.ext_scorer.score(body | {"encoding": "json"})
 
-    async def context_len(self) -> int:
-        return self.manager.model_config.context_len
-
-    def model_info(self) -> dict[str, Any]:
-        info, given = self.engine.get_model_info(), self.engine.server_args.tokenizer_path
-        return info | {"tokenizer_path": given or info["model_path"]}
-
-    def encode(self, text: str) -> list[int]:
-        return self.manager.tokenizer.encode(text, add_special_tokens=False)
-
-    def decode(self, rows: list[list[int]]) -> list[str]:
-        return [self.manager.tokenizer.decode(row, skip_special_tokens=False) for row in rows]
-
     def generate(self, **request: Any) -> list[dict[str, Any]]:
         return self.engine.generate(**request)

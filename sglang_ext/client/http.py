@@ -78,27 +78,8 @@ class Server:
     async def score(self, body: dict[str, Any]) -> dict[str, Any]:
         return await asyncio.wrap_future(_submit(self._score(body)))
 
-    async def context_len(self) -> int:
-        if not (length := (await self.ask("/v1/models"))["data"][0].get("max_model_len")):
-            raise RuntimeError(f"{self.root} does not tell its context window")
-        return length
-
-    def model_info(self) -> dict[str, Any]:
-        return self.run(self.ask("/model_info"))
-
-    def encode(self, text: str) -> list[int]:
-        return self.run(self.ask("/v1/tokenize", prompt=text, add_special_tokens=False))["tokens"]
-
-    def decode(self, rows: list[list[int]]) -> list[str]:
-        return self.run(self.ask("/v1/detokenize", tokens=rows, skip_special_tokens=False))["text"]
-
-    def generate(self, **request: Any) -> list[dict[str, Any]]:
-        return self.run(self.ask("/generate", **request))
-
-    async def ask(self, route: str, **body: Any) -> Any:
-        """Return the JSON that one of SGLang's own routes answers."""
-        request = self._request(route, _encode(body) if body else None)
-        if not (response := await asyncio.wrap_future(_submit(request))).is_success:
+    def generate(self, **body: Any) -> list[dict[str, Any]]:
+        if not (response := self.run(self._request("/generate", _encode(body)))).is_success:
             raise _failure(response)
         return response.json()
 

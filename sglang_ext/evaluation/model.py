@@ -83,7 +83,7 @@ class SGLangExtLM(TemplateLM):
             self.client = _start(pretrained, device, loading | engine_options)
         else:
             raise ValueError("--model_args needs pretrained=NAME or url=URL")
-        info = self.client.backend.model_info()
+        info = self.client.server_info()
         if running and pretrained not in (None, info["model_path"], info["served_model_name"]):
             raise ValueError(f"pretrained is {pretrained}, but {info['model_path']} is served")
 

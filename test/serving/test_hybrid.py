@@ -74,6 +74,8 @@ def test_every_feature_with_its_mtp_draft(tmp_path):
         metas = check_mixed(server, model, count=14, new=12)
         check_budgets_by_ids(server, model)
         check_guided_scoring(server, model)
+        if not GPU:
+            check_mixed_pairs(server, model, count=12, new=12, exact=False)
         check_bulk(server, model, PACKED)
         computed_for(server, model, questions(8, root=100, length=31))
     assert min(tally(metas)) > 0

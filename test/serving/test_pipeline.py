@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.budgeted import budgeted
+from support.budgeted import budgeted, check_budgets, check_budgets_by_ids
 from support.guided import guided
 from support.harness import generation, serve
 from support.scored import (
@@ -48,6 +48,11 @@ def test_lists_and_arrays_of_prompts_and_outputs(server, tiny):
     server.flush()
 
 
-def test_guidance_and_budgets_are_refused(server):
-    for request in guided([5], None, 2, 4), budgeted([5], 1, 4):
+def test_budgets(server, tiny):
+    check_budgets(server, tiny)
+    check_budgets_by_ids(server, tiny)
+
+
+def test_guidance_and_loops_are_refused(server):
+    for request in guided([5], None, 2, 4), budgeted([5], 1, 4, thinking_loop_repeats=3):
         assert "--pp-size" in server.refusal("/generate", **generation(**request))

@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 from support.budgeted import (
     budgeted,
     check_budget_with_a_grammar,
+    check_budgeted,
     check_budgets,
     check_budgets_by_ids,
 )
@@ -22,8 +23,14 @@ from support.drafts import (
     random_eagle3,
     tally,
 )
-from support.guided import check_guided_scoring, guided
-from support.harness import BEFORE_1_0, GPU, RETRACT, generation, serve
+from support.guided import (
+    check_guided,
+    check_guided_scoring,
+    check_mixed_pairs,
+    guided,
+    guided_rows,
+)
+from support.harness import BEFORE_1_0, GPU, RETRACT, serve
 from support.looping import check_loops
 from support.packed import check_bulk
 from support.probes import TWINS, check_twins
@@ -40,6 +47,7 @@ from support.scored import (
 
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
 TINY = "--reasoning-parser qwen3 --random-seed 0"
+GUIDES = pytest.mark.skipif(GPU, reason="guidance under speculation is served only on the CPU")
 REPEATS = [5, 6, 7, 5, 6, 7, 5, 6]
 
 
@@ -121,33 +129,54 @@ class TestTinyModel:
     def test_a_budget_with_a_grammar(self, server):
         check_budget_with_a_grammar(server)
 
-    def test_guidance_scores_but_does_not_generate(self, server, tiny):
+    def test_guided_scoring(self, server, tiny):
         check_guided_scoring(server, tiny)
-        request = generation(**guided([5], None, 2, 4))
-        assert "--speculative-algorithm" in server.refusal("/generate", **request)
+
+    @GUIDES
+    def test_guided_among_plain_requests_under_retraction(self, server, tiny):
+        assert sum(check_mixed_pairs(server, tiny, count=16, new=14) for _ in range(2)) > 0
+
+    @GUIDES
+    def test_guided_drafts_are_accepted_and_obey_a_budget(self, server, tiny):
+        request, metas = guided([*REPEATS, THINK], random_ids(70, 1), 1.5, 20), []
+        for budget in None, None, 0, 7:  # NGRAM learns from the first
+            request["custom"]["thinking_token_budget"] = budget
+            metas.append((reply := server.generate(**request))["meta_info"])
+            if budget is None:
+                check_guided(tiny, request, reply, exact=True)
+            else:
+                negative, output = request["custom"]["negative_prompt_ids"], reply["output_ids"]
+                rows = guided_rows(tiny, request["input_ids"], negative, output, 1.5)
+                assert check_budgeted(tiny, request, reply, rows) == 1
+        assert min(tally(metas)) > 0
 
     def test_an_item_may_fill_the_window(self, server, tiny):
         ids = random_ids(513, 6)
         check_arrays(server.score(ids[:1], ids[1:]), reference(tiny, ids[:1], ids[1:]), ids[1:])
 
     @pytest.mark.skipif(GPU, reason="the GPU's verifier is SGLang's own")
-    def test_sampled_tokens_follow_the_target(self, server, tiny):
+    @pytest.mark.parametrize("scale", [1, 2])
+    def test_sampled_tokens_follow_the_target(self, server, tiny, scale):
         """All 27 ways to draw three tokens from a top 3. Every other call has a budget of three."""
-        expected = {(): 1.0}
+
+        def following(path):
+            return logits(tiny, [9, *path])[-1].lerp(logits(tiny, [*REPEATS, *path])[-1], scale)
+
+        expected, keys = {(): 1.0}, {"guidance_scale": scale, "negative_prompt_ids": [9]}
         for _ in range(3):
             expected = {
                 (*path, token): mass * share
                 for path, mass in expected.items()
-                for top in [(logits(tiny, [*REPEATS, *path])[-1] / 3).topk(3)]
+                for top in [(following(path) / 3).topk(3)]
                 for token, share in zip(
                     top.indices.tolist(), top.values.softmax(0).tolist(), strict=True
                 )
             }
         request = {"sampling": {"temperature": 3, "top_k": 3}, "return_logprob": False}
-        budget = {"thinking_token_budget": 3, "thinking_start": REPEATS}
+        budget = {"thinking_token_budget": 3, "thinking_start": REPEATS} | keys
         replies = []
-        for _ in range(10):
-            replies += server.generate([REPEATS] * 40, new=3, **request)
+        for _ in range(10 // scale):
+            replies += server.generate([REPEATS] * 40, new=3, custom=keys, **request)
             replies += (closed := server.generate([REPEATS] * 40, new=4, custom=budget, **request))
             assert {reply["output_ids"][3] for reply in closed} == {END_THINK}
         counts = Counter(tuple(reply["output_ids"][:3]) for reply in replies)
@@ -195,5 +224,7 @@ def test_eagle_gets_its_hidden_states_beside_prompt_logprobs(name, make, tmp_pat
         check_mixed(server, target, count=7, new=6)
         check_budgets_by_ids(server, target)
         check_guided_scoring(server, target)
+        if not GPU:
+            check_mixed_pairs(server, target, count=8, new=6)
     check_reply(target, request, reply)
     assert tally([reply["meta_info"]])[1] > 0

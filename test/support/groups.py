@@ -26,6 +26,7 @@ STARTS = {
     "serving/test_deterministic.py": (3, 0),
     "serving/test_model_kinds.py": (8, 0),
     "serving/test_hybrid.py": (3, 0),
+    "serving/test_disaggregation.py": (3, 0),
     "serving/test_pressure.py": (1, 0),
     "serving/test_tensor_parallel.py": (1, 0),
     "serving/test_pipeline.py": (1, 0),

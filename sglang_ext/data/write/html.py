@@ -42,7 +42,12 @@ class Page(Writer):
         self.macros = vars(files.get_template("page.html").module)
 
     def begin(self, record: Record) -> None:
-        self.texts = TokenTexts(self.client.backend.decode, self.client.backend.encode("a"))
+        [anchor] = self.client.tokenize([{"continuation": "a"}])
+        if "error" in anchor:
+            raise ValueError(f"--html needs the model's tokenizer: {anchor['error']['message']}")
+        self.texts = TokenTexts(
+            self.client.decode, anchor["input_ids"][anchor["positions"]].tolist()
+        )
         opened = self.staged.working.open("w", encoding="utf-8", errors="replace")
         self.file = self.stack.enter_context(opened)
         names = (record[key]["name"] for key in ("model", "reference") if record.get(key))

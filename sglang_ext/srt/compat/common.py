@@ -46,6 +46,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import (
     get_disagg,
     get_exec,
+    get_observability,
     get_parallel,
     get_schedule,
     get_serving,

@@ -77,6 +77,17 @@ FEATURE_HOOKS = {
     f"{_RUNNER}.sample": "scheduler.sample.guide",
     "srt.layers.sampler.Sampler.forward": "scheduler.sample.sample",
     f"{_LOGPROBS}.OutputLogprobProcessor.compute_logprobs": "scheduler.sample.exact_logprobs",
+    "srt.speculative.eagle_worker_common.build_eagle_verify_input": "scheduler.verify.share_drafts",
+    "srt.speculative.ngram_worker.NGRAMWorker._prepare_draft_tokens": (
+        "scheduler.verify.share_ngrams"
+    ),
+    "srt.disaggregation.utils.MetadataBuffers.set_buf": "scheduler.disaggregation.send",
+    "srt.disaggregation.decode.DecodeTransferQueue._commit_transfer_to_req": (
+        "scheduler.disaggregation.receive"
+    ),
+    "srt.managers.schedule_batch.ScheduleBatch.prepare_for_prebuilt": (
+        "scheduler.disaggregation.enter"
+    ),
     f"{SCHEDULER}._pp_prepare_tensor_dict": "scheduler.pipeline.send",
     f"{SCHEDULER}._pp_prep_batch_result": "scheduler.pipeline.receive",
     f"{_PIPELINE}._pp_can_skip_output_comm": "scheduler.pipeline.can_skip",

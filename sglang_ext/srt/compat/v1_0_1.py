@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sglang.srt.disaggregation.mode import FAKE_BOOTSTRAP_HOST
 from sglang.srt.hf_transformers import get_tokenizer
 from sglang.srt.layers.attention import torch_native_backend
 from sglang.srt.managers import io_struct

@@ -96,7 +96,7 @@ def _accept(req: Req) -> str | None:
     runtime, served, asked = Runtime.current, Runtime.current.capabilities, req.ext_state.asked
     if asked.remasking is not None:
         return f"{asked.remasking.first_key} needs --dllm-algorithm Remasking"
-    if asked.budget and (refusal := thinking.accept(req, served.budget_conflict)):
+    if asked.budget and (refusal := thinking.accept(req, served)):
         return refusal
     if req.ext_state.is_item and asked.logprobs.item.pack:
         req.skip_radix_cache_insert = True

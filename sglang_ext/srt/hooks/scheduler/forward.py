@@ -8,6 +8,7 @@ from torch import Tensor
 from sglang_ext.srt.compat import api
 from sglang_ext.srt.compat.api import LogprobResult, ScheduleBatch, Scheduler
 from sglang_ext.srt.hooks import Original
+from sglang_ext.srt.managers import metrics
 from sglang_ext.srt.managers.scheduler.logprobs import lm_head, prompt_logprobs
 from sglang_ext.srt.managers.scheduler.req_state import logprobs_of, wanted_from
 from sglang_ext.srt.managers.scheduler.runtime import Runtime, Step
@@ -63,7 +64,11 @@ def input_logprobs(original: Original, processor: Any, **call: Any) -> tuple[Log
     owner = get_logits.__self__
     mixes_capped = others is not None and owner.final_logit_softcapping
     needs_logits = mixes_capped or prompts.shares_batch or step.deterministic
-    if not needs_logits and lm_head.is_fusable(owner, head):
+    fuses = not needs_logits and lm_head.is_fusable(owner, head)
+    if api.get_parallel().attn_tp_rank == 0:
+        path = "chunks" if not fuses else "packed" if step.plan.packs else "fused"
+        metrics.add("scored_tokens_total", sum(len(group.rows) for group in groups), path=path)
+    if fuses:
         step.add(prompt_logprobs.score_fused(groups, states, others, owner, head))
         sampled = states[call["sample_indices"]]
         return LogprobResult(), get_logits(sampled, head, metadata, use_logits_buffer=False)

@@ -42,7 +42,7 @@ def sample(
     if budgets or outputs:
         sampling_info = finish_logits(sampler, logits, sampling_info)
     if budgets:
-        step.add(budgets.cut_loops())
+        step.add(budgets.prepare())
         budgets.force(logits, step.input_ids)
     if outputs is None or step.deterministic:  # there, `exact_logprobs` takes SGLang's own
         return draw(step.sglang_logprobs or outputs is not None)

@@ -8,6 +8,8 @@ from sglang_ext.srt.compat import api
 from sglang_ext.srt.compat.api import LogitsProcessor, Scheduler
 from sglang_ext.srt.managers.scheduler.logprobs import own_head
 
+_TREE_DRAFTERS = "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"  # whose drafts a guided pair can share
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -20,6 +22,7 @@ class Capabilities:
     budget_conflict: str | None
     deterministic: bool
     pipelined: bool
+    disaggregated: bool
     max_scored_tokens: int  # the most tokens that a request which generates none may feed
 
     @classmethod
@@ -28,9 +31,9 @@ class Capabilities:
         modes = api.get_exec().deterministic
         deterministic = bool(modes.enable_deterministic_inference or modes.rl_on_policy_target)
         pipelined = api.get_parallel().pp_size > 1
+        disaggregated = api.get_disagg().disaggregation_mode != "null"
         conflicts = {
             "--pp-size under speculation": pipelined and algorithm is not None,
-            "--disaggregation-mode": api.get_disagg().disaggregation_mode != "null",
             "--dllm-algorithm": scheduler.tp_worker.is_dllm(),
             "--speculative-algorithm UNO": algorithm == "UNO",
             "MLX": not hasattr(runner, "sampler"),
@@ -45,12 +48,14 @@ class Capabilities:
         config = scheduler.model_config
         pairs = conflicts | {
             "--pp-size": pipelined,
+            "--disaggregation-mode": disaggregated,
             "DP attention": api.is_dp_attention_enabled(),
             "--enable-hisparse": scheduler.enable_hisparse,
             "an encoder-decoder model": config.is_encoder_decoder,
         }
         decoding_pairs = pairs | {
-            "--speculative-algorithm": algorithm is not None,
+            f"--speculative-algorithm {algorithm}": algorithm not in (None, *_TREE_DRAFTERS),
+            "--speculative-algorithm on a GPU": algorithm is not None and runner.device != "cpu",
             "--enable-mixed-chunk": api.get_schedule().enable_mixed_chunk,
             "--max-running-requests 1, since a pair takes 2": scheduler.max_running_requests < 2,
             "n-gram embeddings": config.use_ngram_embedding,
@@ -64,9 +69,10 @@ class Capabilities:
             output_conflict=first_conflict(samplers | exact),
             guidance_conflict=first_conflict(decoding_pairs),
             guided_scoring_conflict=first_conflict(pairs),
-            budget_conflict=first_conflict(conflicts | {"--pp-size": pipelined} | samplers),
+            budget_conflict=first_conflict(conflicts | samplers),
             deterministic=deterministic,
             pipelined=pipelined,
+            disaggregated=disaggregated,
             max_scored_tokens=window if roomy else scheduler.max_req_input_len - 1,
         )
 

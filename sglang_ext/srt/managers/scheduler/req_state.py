@@ -102,6 +102,7 @@ class ExtState:
     trace: Trace | None = None
     denoising: bool = False  # it holds a slot on the canvas
     loops: LoopWatch | None = None
+    has_new_slot: bool = False  # it decodes next, in a slot that no prefill here has started
     awaited: bool = False  # the tokenizer manager has yet to learn that we took its message
 
     @property

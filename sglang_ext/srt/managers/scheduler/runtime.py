@@ -109,6 +109,9 @@ class Runtime:
             self._plan = self._new_plan(batch)
         return self._plan
 
+    def forget_plan(self) -> None:
+        self._planned = None
+
     def _new_plan(self, batch: ScheduleBatch) -> Plan:
         if not any(req.ext_state for req in batch.reqs):
             return Plan()

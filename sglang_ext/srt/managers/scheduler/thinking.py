@@ -1,6 +1,7 @@
 """Thinking budgets in a batch: which rows have one, and the table that forces their closes."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -11,14 +12,18 @@ from torch import Tensor
 from sglang_ext.srt.compat.api import Req, ScheduleBatch
 from sglang_ext.srt.layers.device import to_device
 from sglang_ext.srt.layers.thinking import BudgetTable, DraftTree, LoopWatch, State
+from sglang_ext.srt.managers.scheduler.capabilities import Capabilities
 from sglang_ext.srt.managers.scheduler.req_state import Result
 
 logger = logging.getLogger(__name__)
 
 
-def accept(req: Req, conflict: str | None) -> str | None:
+def accept(req: Req, capabilities: Capabilities) -> str | None:
     """Set up a request's budget. Return why it is refused, or None."""
     state, asked = req.ext_state, req.ext_state.asked.budget
+    conflict = capabilities.budget_conflict
+    if asked.loop_repeats and capabilities.pipelined:
+        return "thinking_loop_repeats cannot be combined with --pp-size"
     if conflict and not asked.optional:
         return f"{asked.key} cannot be combined with {conflict}"
     if conflict:
@@ -54,13 +59,21 @@ class Budgets:
                 budgets.jobs.append((row, slot, row if ends is None else ends[row] - 1))
                 if req.ext_state.loops:
                     budgets.watched.append(req)
+                if req.ext_state.has_new_slot:  # the step itself reads the last token
+                    budgets.fresh[slot] = _words(req, req.output_ids[:-1])
+                    req.ext_state.has_new_slot = False
             else:
                 budgets.jobs.append((row, slot, -1))
-                budgets.fresh[slot] = _words(req)
+                budgets.fresh[slot] = _words(req, req.output_ids)
         return budgets if budgets.jobs else None
 
-    def cut_loops(self) -> list[Result]:
-        """Cut looping blocks, before the step's `force`. Return a result that notes where."""
+    def prepare(self) -> list[Result]:
+        """Before a step's `force`, start new slots and cut loops. The result notes the cuts."""
+        if self.fresh:
+            words = self.table.words
+            slots, fresh = np.array(list(self.fresh)), np.stack(list(self.fresh.values()))
+            words[to_device(slots, words.device)] = to_device(fresh, words.device)
+            self.fresh.clear()
         reqs = [req for req in self.watched if req.ext_state.loops.loops(req.output_ids)]
         if not reqs:
             return []
@@ -69,10 +82,6 @@ class Budgets:
         return [Result(partial(_note_cuts, reqs), {})]
 
     def force(self, logits: Tensor, input_ids: Tensor) -> None:
-        if self.fresh:
-            words = self.table.words
-            slots, fresh = np.array(list(self.fresh)), np.stack(list(self.fresh.values()))
-            words[to_device(slots, words.device)] = to_device(fresh, words.device)
         self.table.force(logits, input_ids, self._jobs(1))
 
     def force_drafts(self, logits: Tensor, drafts: Tensor, tree: DraftTree) -> None:
@@ -89,9 +98,9 @@ class Budgets:
         return self._uploaded[nodes]
 
 
-def _words(req: Req) -> np.ndarray:
+def _words(req: Req, output: Sequence[int]) -> np.ndarray:
     """Return a slot's words, built anew: nothing stays of a retracted step or a former request."""
-    asked, watch, output = req.ext_state.asked.budget, req.ext_state.loops, req.output_ids
+    asked, watch = req.ext_state.asked.budget, req.ext_state.loops
     rules = asked.rules()
     if watch is None:
         return rules.words(rules.replay(State(*asked.state), output)[0])

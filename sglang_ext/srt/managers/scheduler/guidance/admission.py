@@ -32,17 +32,30 @@ def accept(req: Req, scheduler: Scheduler, capabilities: Capabilities) -> str | 
         return f"the negative prompt needs {length} tokens, and the limit is {limit}"
     if not scored and sampling.max_new_tokens > 0:
         prompts, pool = len(req.origin_input_ids) + length, scheduler.max_total_num_tokens
-        if (most := pairs.most_new_tokens(prompts, pool, scheduler.page_size)) < 1:
+        if (most := pairs.most_new_tokens(prompts, pool, _step_slots(scheduler))) < 1:
             return (
                 f"guidance needs the prompt and the negative prompt in the KV pool together: they "
                 f"have {prompts} tokens, and the pool holds {pool} (see --max-total-tokens)"
             )
-        room = scheduler.max_req_len - length - 1
-        sampling.max_new_tokens = min(sampling.max_new_tokens, most, room)
+        room = scheduler.max_req_len - length - 1 - _draft_slots()
+        sampling.max_new_tokens = min(sampling.max_new_tokens, most, max(room, 1))
         sampling.min_new_tokens = min(sampling.min_new_tokens, sampling.max_new_tokens)
     # The warm-up of parallel samples generates nothing, and needs no shadow.
     req.ext_state.guided = scored or sampling.max_new_tokens > 0
     return None
+
+
+def _draft_slots() -> int:
+    spec = api.get_spec()
+    tree = (spec.speculative_num_steps or 0) * (spec.speculative_eagle_topk or 0)
+    is_model = spec.speculative_algorithm != "NGRAM"
+    return (
+        max(spec.speculative_num_draft_tokens, tree * is_model) if spec.speculative_algorithm else 0
+    )
+
+
+def _step_slots(scheduler: Scheduler) -> int:
+    return scheduler.page_size + _draft_slots()
 
 
 def _shadow_ids(leader: Req) -> array:
@@ -73,7 +86,9 @@ class PairAdder:
         prompts = len(leader.origin_input_ids) + len(negative) + 2 * len(output)
         new_tokens = min(_tokens_left(leader), api.CLIP_MAX_NEW_TOKENS)
         # The leader's cached prefix is locked by now, so the room that is left excludes it.
-        need = pairs.joint_need(prompts - leader.prefix_len, new_tokens, self.adder.page_size)
+        need = pairs.joint_need(
+            prompts - leader.prefix_len, new_tokens, _step_slots(self.scheduler)
+        )
         if self._free_slots() < 2 and self.scheduler.enable_priority_preemption:
             api.preempt_for(leader, self.adder, self.scheduler)
         if self._free_slots() < 2 or need >= self.adder.rem_total_tokens:

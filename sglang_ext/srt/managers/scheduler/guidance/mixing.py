@@ -21,7 +21,7 @@ class LoneLeader(NamedTuple):
     row: int
     scale: float
     shadow: Shadow
-    slot: int | None  # the shadow's, unless it has ended
+    slot: int | None  # the shadow's, unless it has ended, or takes the token as a draft's root
     normalized: bool
 
 
@@ -42,6 +42,7 @@ class Mix:
         self.scales: list[float] = []
         self.normalized: list[int] = []
         self.lone_leaders: list[LoneLeader] = []
+        self._rows: dict[int, list[Tensor]] = {}
         for leader, row in rows.items():
             if (state := leader.ext_state) is None or not state.guided or state.is_item:
                 continue
@@ -54,7 +55,8 @@ class Mix:
                 self.scales.append(scale)
                 self.normalized += self.pairs[-1] if normalized else ()
             elif shadow is not None and prefills:
-                slot = shadow.kv.req_pool_idx if shadow.kv.holds_kv else None
+                is_fed = shadow.kv.holds_kv and batch.spec_algorithm.is_none()
+                slot = shadow.kv.req_pool_idx if is_fed else None
                 lone = LoneLeader(row, scale, shadow.ext_state.shadow, slot, normalized)
                 self.lone_leaders.append(lone)
             else:
@@ -80,26 +82,58 @@ class Mix:
             if lone.normalized:
                 cond, uncond = cond.log_softmax(0), uncond.log_softmax(0)
             logits[lone.row] = guidance.mix(cond, uncond, lone.scale)
+        self.mix_pairs(logits)
+
+    def mix_pairs(self, logits: Tensor, nodes: int = 1) -> None:
+        """Under speculation, each request has a row of `logits` for each of its `nodes`."""
         if self.pairs:
-            pairs, scales, normalized, _ = self._tensors
+            pairs, scales, normalized = self._uploaded(nodes)
             if self.normalized:
                 logits[normalized] = logits[normalized].log_softmax(1)
             guidance.mix_pairs(logits, pairs, scales)
+
+    def shared(self, of_requests: Tensor) -> Tensor:
+        """Return a copy in which each shadow's row is its leader's."""
+        return of_requests.index_select(0, self._sources) if self.pairs else of_requests
+
+    def shared_accept(self, tokens: Tensor, lengths: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+        """Return a verify step's outcome, with each shadow keeping what its leader keeps."""
+        tokens, rows = self.shared(tokens.view(self.requests, -1)), self.shared(rows)
+        starts = torch.arange(0, tokens.numel(), tokens.shape[1], device=rows.device)[:, None]
+        own = torch.where(rows < 0, rows, rows % tokens.shape[1] + starts).to(rows.dtype)
+        return tokens.flatten(), self.shared(lengths), own
 
     def after_sampling(self, tokens: Tensor, future_map: Any) -> Tensor:
         """Return `tokens` with each leader's in its shadow's row, or else in `future_map`."""
         for row, _, _, slot, _ in self.lone_leaders:
             if slot is not None:
                 future_map.stash_bonus_tokens(slice(slot, slot + 1), tokens[row : row + 1])
-        return tokens.index_select(0, self._tensors[3]) if self.pairs else tokens
+        return self.shared(tokens)
 
     @cached_property
-    def _tensors(self) -> tuple[Tensor, ...]:
-        """The pairs on the device, uploaded at first use: on the stream of the forward pass."""
-        pairs, sources = np.array(self.pairs), np.arange(self.requests)
-        sources[pairs[:, 1]] = pairs[:, 0]
-        arrays = pairs, np.array(self.scales, "f4"), np.array(self.normalized, "i8"), sources
-        return tuple(to_device(array, self.device) for array in arrays)
+    def sources(self) -> np.ndarray:
+        """Each request's own row, or its leader's."""
+        sources, (leaders, shadows) = np.arange(self.requests), np.reshape(self.pairs, (-1, 2)).T
+        sources[shadows.astype(int)] = leaders
+        return sources
+
+    # These are uploaded at first use, which is on the stream of the forward pass.
+
+    @cached_property
+    def _sources(self) -> Tensor:
+        return to_device(self.sources, self.device)
+
+    def _uploaded(self, nodes: int) -> list[Tensor]:
+        if nodes not in self._rows:
+            pairs = np.array(self.pairs)[:, None] * nodes + np.arange(nodes)[:, None]
+            normalized = np.array(self.normalized, "i8")[:, None] * nodes + np.arange(nodes)
+            arrays = (
+                pairs.reshape(-1, 2),
+                np.array(self.scales, "f4").repeat(nodes),
+                normalized.ravel(),
+            )
+            self._rows[nodes] = [to_device(array, self.device) for array in arrays]
+        return self._rows[nodes]
 
 
 class Negatives(NamedTuple):

@@ -76,11 +76,14 @@ class Pairs(Generic[Seq]):
         ]
 
 
-def joint_need(prompts: int, new_tokens: int, page_size: int) -> int:
-    """Return the KV slots for both `prompts` and both outputs. Each half may waste two pages."""
-    return prompts + 2 * new_tokens + 4 * page_size
+def joint_need(prompts: int, new_tokens: int, step: int) -> int:
+    """Return the KV slots for both `prompts` and both outputs.
+
+    `step` is what one step may take: a page and the drafts. Each half may hold two in advance.
+    """
+    return prompts + 2 * new_tokens + 4 * step
 
 
-def most_new_tokens(prompts: int, pool_size: int, page_size: int) -> int:
+def most_new_tokens(prompts: int, pool_size: int, step: int) -> int:
     """Return the longest output with which the pair fits an empty pool, even if retracted."""
-    return (pool_size - 1 - joint_need(prompts, 0, page_size)) // 2
+    return (pool_size - 1 - joint_need(prompts, 0, step)) // 2

@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from sglang_ext.srt.compat.api import ReqState
 from sglang_ext.srt.layers.thinking import State
+from sglang_ext.srt.managers import metrics
 from sglang_ext.srt.managers.tokenizer.req_state import received
 
 _KEY = "thinking_forced"
@@ -28,6 +29,8 @@ def count(state: ReqState, known: int | None, new_tokens: Sequence[int]) -> None
     if known is None:
         held.budget, begun = asked.rules().replay(held.budget or State(*asked.state), new_tokens)
         known = (held.forced or 0) + begun
+    if known > (held.forced or 0):
+        metrics.add("forced_closes_total", known - (held.forced or 0))
     held.forced = known
 
 

@@ -1,11 +1,14 @@
 """Our keys, gathered from each place of a request where a client may have put them.
 
-SGLang's router drops `custom_params` from `/generate` and from chat, but keeps `session_params`.
+SGLang's router drops `custom_params` from `/generate` and from chat, but keeps `session_params`,
+and `metadata` on the chat and Responses routes.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 from fastapi import Request
 
 from sglang_ext.api.params import PUBLIC_KEYS
@@ -14,6 +17,7 @@ from sglang_ext.srt.managers.tokenizer.chats import ChatOptions
 from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
 
 Keys = dict[str, Any]
+_TEXT_KEYS = "negative_prompt", "thinking_start", "thinking_end", "thinking_close"
 
 
 def body_of(connection: Request | None) -> dict[str, Any]:
@@ -69,6 +73,7 @@ def gather(
     places = {
         "in custom_params": body.get("custom_params"),
         "in session_params": isinstance(session, dict) and session.get("custom_params"),
+        "in metadata": {key: _from_text(key, x) for key, x in ours(body.get("metadata")).items()},
         "at the top level": body,
         "in chat_template_kwargs": body.get("chat_template_kwargs"),
     }
@@ -86,6 +91,14 @@ def gather(
     except ValueError as error:
         raise ValueError(f"negative_messages: {error}") from error
     return keys
+
+
+def _from_text(key: str, value: object) -> object:
+    """OpenAI's clients send only texts in `metadata`, so there "256" is 256."""
+    if isinstance(value, str) and key not in _TEXT_KEYS:
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(value)
+    return value
 
 
 def ours(given: object) -> Keys:

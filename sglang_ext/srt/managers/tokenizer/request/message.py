@@ -2,7 +2,7 @@
 
 from sglang_ext.api.params import DEFAULTS, DIFFUSION_KEYS, Params, parse_keys
 from sglang_ext.srt.compat.api import GenerateReqInput, TokenizedGenerateReqInput, TokenizerManager
-from sglang_ext.srt.managers import io_struct
+from sglang_ext.srt.managers import io_struct, metrics
 from sglang_ext.srt.managers.io_struct import ExtRequest, LogprobRequest
 from sglang_ext.srt.managers.tokenizer.req_state import ParsedKeys, RouteInfo, Rows
 from sglang_ext.srt.managers.tokenizer.request import candidate_rows, guidance, thinking, validation
@@ -26,6 +26,8 @@ def parse(
         budget=thinking.resolve(params, route, request, manager),
         remasking=_remasking(params),
     )
+    if message.guidance and request.sampling_params.max_new_tokens != 0:
+        metrics.add("guided_requests_total")
     return ParsedKeys(params, message, rows)
 
 

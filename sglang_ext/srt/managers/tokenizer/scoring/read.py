@@ -9,7 +9,7 @@ from sglang_ext.api.errors import Code, ItemError, TooLarge
 from sglang_ext.api.limits import MAX_TOKENS, MAX_VALUES
 from sglang_ext.api.params import unknown_token
 from sglang_ext.api.scoring import PLAIN_ITEM, Item, ScoreRequest, decode, parse_item, parse_request
-from sglang_ext.srt.compat.api import TokenizerManager, held_back
+from sglang_ext.srt.compat.api import TokenizerManager, get_disagg, held_back
 from sglang_ext.srt.managers.tokenizer.encoder import Images, ItemEncoder, Runs
 from sglang_ext.srt.managers.tokenizer.scoring.call import Call, Sequences, bounds_of
 
@@ -55,6 +55,10 @@ def _check_options(options: ScoreRequest, manager: TokenizerManager) -> None:
     vocab_size = manager.model_config.vocab_size
     if not manager.is_generation:
         raise ValueError("scoring needs a language model, and this server has an embedding model")
+    if get_disagg().disaggregation_mode == "decode" and not options.tokenize_only:
+        raise ValueError("a decode server cannot score: send the call straight to a prefill server")
+    if options.return_text and not (options.tokenize_only and manager.tokenizer is not None):
+        raise ValueError("return_text needs tokenize_only, and a server with a tokenizer")
     if options.top_k > vocab_size:
         raise ValueError(f"top_k: must not exceed the vocabulary's size, {vocab_size}")
     if options.return_hidden_states and options.guidance_scale != 1:

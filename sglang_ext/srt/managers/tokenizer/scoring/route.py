@@ -16,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from sglang_ext.api.errors import ItemError, TooLarge
 from sglang_ext.api.limits import MAX_BODY_BYTES
 from sglang_ext.srt.compat.api import http_server
+from sglang_ext.srt.managers import metrics
 from sglang_ext.srt.managers.tokenizer import json_pieces
 
 # A client that stops sending its body, or reading its reply, must not keep others waiting.
@@ -42,7 +43,8 @@ async def answer(request: Request, carried: str | None = None) -> Response:
         if (size := file.tell()) > MAX_BODY_BYTES:
             cause = f"the request is larger than the limit of {MAX_BODY_BYTES} bytes"
             return refuse(cause, TooLarge.__name__, HTTPStatus.REQUEST_ENTITY_TOO_LARGE.value)
-        await reading.enter_async_context(scorer.body_bytes.take(size))
+        with metrics.waiting():
+            await reading.enter_async_context(scorer.body_bytes.take(size))
         file.seek(0)
         file.readinto(body := bytearray(size))
         try:

@@ -165,6 +165,11 @@ class Sender:
         fields = self.fields | {"return_logprob": True, "sampling_params": dict(_SAMPLING)}
         if request.replica is not None:
             fields["routed_dp_rank"] = request.replica
+        if api.get_disagg().disaggregation_mode == "prefill":  # no decode server takes these over
+            fields |= {
+                "bootstrap_host": api.FAKE_BOOTSTRAP_HOST,
+                "bootstrap_room": uuid.uuid4().int >> 66,
+            }
         awaited = [dispatcher.inbox.expect(x) for x in prompts if options.return_hidden_states]
         async with dispatcher.queue_places.take(len(prompts)):
             cached = await self._generate(prompts, fields)

@@ -8,7 +8,8 @@ from typing import Any
 from fastapi import Request
 
 from sglang_ext.api.limits import MAX_BODY_BYTES
-from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager
+from sglang_ext.srt.compat.api import TemplateManager, TokenizerManager, get_serving
+from sglang_ext.srt.managers import metrics
 from sglang_ext.srt.managers.io_struct import PackLimits
 from sglang_ext.srt.managers.tokenizer.scoring import write
 from sglang_ext.srt.managers.tokenizer.scoring.plan import plan
@@ -38,8 +39,9 @@ class ScoringService:
     ) -> dict[str, Any]:
         """Return the reply to a call. It counts as in memory until `held` is closed."""
         readers = self.readers[isinstance(body, bytearray) and len(body) > _LARGE_BODY]
-        call = await asyncio.wrap_future(readers.submit(read, body, self.manager.ext_encoder))
-        await held.enter_async_context(self.result_bytes.take(call.reply_bytes))
+        with metrics.waiting():
+            call = await asyncio.wrap_future(readers.submit(read, body, self.manager.ext_encoder))
+            await held.enter_async_context(self.result_bytes.take(call.reply_bytes))
         options, limits = call.options, PackLimits()
         sender = Sender(self.dispatcher, call, connection)
         if not options.tokenize_only:
@@ -48,4 +50,16 @@ class ScoringService:
             while None in call.results:
                 await sender.send(await asyncio.to_thread(plan, call, limits, sender.replicas))
                 limits = PackLimits()  # an item that must come again comes alone
-        return await asyncio.to_thread(write.reply, call, self.manager)
+        reply = await asyncio.to_thread(write.reply, call, self.manager)
+        return reply | {"server": await self._server()} if options.return_server_info else reply
+
+    async def _server(self) -> dict[str, Any]:
+        """Return what our clients need to know, since a router hides SGLang's own routes."""
+        states = await asyncio.shield(self.manager.get_internal_state())
+        return {
+            "context_len": self.manager.model_config.context_len,
+            "model_path": self.manager.model_path,
+            "served_model_name": self.manager.served_model_name,
+            "tokenizer_path": get_serving().tokenizer_path,
+            "features": states[0].get("sglang_ext", {}),
+        }

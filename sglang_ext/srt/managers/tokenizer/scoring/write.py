@@ -51,6 +51,9 @@ def reply(call: Call, manager: TokenizerManager) -> dict[str, Any]:
         for index in np.flatnonzero(is_good).tolist():
             ids, positions = call.expanded.get(index) or sequences[index]
             results[index] |= {"input_ids": ids, "positions": positions.astype(np.int32)}
+            if options.return_text:
+                text = manager.tokenizer.decode(ids[positions].tolist(), skip_special_tokens=False)
+                results[index]["text"] = text
     if options.encoding == "base64":
         results = list(map(wire.encode_arrays, results))
     usage = {
