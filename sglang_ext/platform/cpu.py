@@ -27,6 +27,7 @@ class PlainCpuPlatform(CpuDeviceMixin, SRTPlatform):
         # On the CPU, SGLang pads heads to fit the ranks. This makes it pad their weights too.
         linear._is_cpu = True
         logits_processor._is_cpu = True  # softcaps in PyTorch
+        parallel.allow_dp_attention()
         add_deterministic_attention_backend_choices(["torch_native"])
         # NGRAM imports this module, which needs a GPU driver, for a single function.
         kernels = types.ModuleType("sgl_kernel.speculative")

@@ -22,6 +22,19 @@ def keep_local() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
 
+def allow_dp_attention() -> None:
+    """Choose SGLang's own PyTorch code for what the ranks exchange, in place of its kernels."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.model_executor import forward_batch_info
+
+    forward_batch_info._is_cpu, dp_attention.memcpy_func = True, dp_attention.memcpy_cpu
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1  # of a row of padding
+    GroupCoordinator.all_gather_into_tensor = GroupCoordinator._all_gather_into_tensor
+    GroupCoordinator.reduce_scatter_tensor = GroupCoordinator._reduce_scatter_tensor
+
+
 def rendezvous(original: Callable[..., str], *, dist_port: int) -> str:
     method, folder = original(dist_port=dist_port), os.environ.get(_FOLDER)
     ours = folder and os.path.isdir(folder) and method.endswith(f":{dist_port}")

@@ -22,7 +22,7 @@ _CHAT = (
 )
 
 
-def tiny_llama(folder, seed=0, **overrides):
+def tiny_llama(folder, seed=0, family="Llama", **overrides):
     """Two layers, and a vocabulary that needs padding."""
     settings = {
         "vocab_size": TINY_VOCAB, "hidden_size": 256, "intermediate_size": 256,
@@ -31,7 +31,8 @@ def tiny_llama(folder, seed=0, **overrides):
         "eos_token_id": 2, "tie_word_embeddings": False,
     }  # fmt: skip
     torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides))
+    config = getattr(transformers, f"{family}Config")(**settings | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     model.lm_head.weight.data *= 6
     model.model.embed_tokens.weight.data *= 10
     model.bfloat16().save_pretrained(folder)

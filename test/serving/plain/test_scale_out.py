@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import json
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
 import pytest
 import torch
+from lm_eval.api.instance import Instance
 from support.budgeted import check_budgets, check_budgets_by_ids
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, mixed_pairs
 from support.harness import Server, free_port, running, serve
@@ -23,6 +27,7 @@ from support.scored import (
 
 from sglang_ext import async_score, score
 from sglang_ext.cli import main
+from sglang_ext.evaluation.model import SGLangExtLM
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
@@ -40,8 +45,8 @@ def replicas(tiny):
         yield server
 
 
-@pytest.fixture(scope="module")
-def router(replicas, server):
+@contextlib.contextmanager
+def routing(*servers):
     def is_ready(_):
         with contextlib.suppress(httpx.TransportError):
             workers = httpx.get(f"http://127.0.0.1:{port}/workers").json()["workers"]
@@ -49,9 +54,15 @@ def router(replicas, server):
 
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --policy round_robin --prometheus-host 127.0.0.1"
-    flags += f" --prometheus-port {free_port()} --worker-urls {replicas.url} {server.url}"
+    flags += f" --prometheus-port {free_port()} --worker-urls {' '.join(x.url for x in servers)}"
     with running("sglang_router.launch_router", flags.split(), is_ready, cold=True):
         yield Routed(f"http://127.0.0.1:{port}")
+
+
+@pytest.fixture(scope="module")
+def router(replicas, server):
+    with routing(replicas, server) as router:
+        yield router
 
 
 def test_every_feature_on_two_replicas(replicas, tiny):
@@ -127,6 +138,56 @@ def test_the_openai_routes_through_the_router(router, server, tiny):
     assert routed["choices"] == direct["choices"] and routed["usage"]["reasoning_tokens"] == 4
 
 
-def test_the_doctor_sees_through_the_router(router, capsys):
-    main(["doctor", "--url", router.url])
-    assert "has the plugin\n" in capsys.readouterr().out
+def test_metadata_carries_our_keys_through_the_router(router, server, tiny):
+    keys = {"thinking_token_budget": 3, "guidance_scale": 2.5, "negative_prompt": "7"}
+    common = {"model": tiny, "temperature": 0}
+    metadata = {name: str(value) for name, value in keys.items()} | {"team": "evals"}
+    chat = common | {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+    routed = router.post("/v1/chat/completions", **chat, metadata=metadata)
+    assert routed["choices"] == server.post("/v1/chat/completions", **chat, **keys)["choices"]
+    assert routed["usage"]["reasoning_tokens"] == 4
+
+    body = common | {"input": "Hi", "max_output_tokens": 9}
+    routed = router.post("/v1/responses", **body, metadata=metadata)
+    direct = server.post("/v1/responses", **body, **keys)
+    assert routed["thinking_forced"] == 1 and routed["metadata"] == metadata
+    assert [x["content"] for x in routed["output"]] == [x["content"] for x in direct["output"]]
+    bad = {"thinking_token_budget": "many"}
+    assert "thinking_token_budget" in server.refusal("/v1/responses", **body, metadata=bad)
+
+
+def test_the_commands_through_a_router_that_loses_a_server(server, tiny, tmp_path, capsys):
+    rows = tmp_path / "rows.txt"
+    rows.write_text("".join(f"Row {n} has {'a word ' * (n % 9)}in it.\n" for n in range(400)))
+    asked = [Instance("generate_until", {}, (text, {"max_gen_toks": 5}), 0) for text in "ab"]
+    pairs = [Instance("loglikelihood", {}, ("One", text), 0) for text in (" two", " three")]
+
+    def scored(url, name):
+        flags = f"--stride 8 --window 24 --concurrency 2 --html {tmp_path / name}.html"
+        main(["score", str(rows), "--url", url, "--output", str(tmp_path / name), *flags.split()])
+        lines = (tmp_path / name).read_text().splitlines()
+        return np.concatenate([json.loads(line)["score"]["logprobs"] for line in lines])
+
+    def the_others(url):
+        capsys.readouterr()
+        main(["doctor", "--url", url])
+        report = capsys.readouterr().out.replace(url, "")
+        main(["compare", server.url, url, str(rows), "--json"])
+        summary, model = json.loads(capsys.readouterr().out), SGLangExtLM(url=url, guidance_scale=2)
+        assert summary["exact"] and summary["kl"]["max"] < 1e-4 and "head: fused" in report
+        likelihoods = [round(logprob, 2) for logprob, _ in model.loglikelihood(pairs)]
+        return report, summary["tokens"], model.generate_until(asked), likelihoods
+
+    with contextlib.ExitStack() as life, ThreadPoolExecutor() as pool:
+        doomed = life.enter_context(serve(tiny, "--reasoning-parser qwen3"))
+        with routing(doomed, server) as router:
+            before, run = len(doomed.log()), pool.submit(scored, router.url, "routed")
+            while "#new-seq" not in doomed.log()[before:] and not run.done():
+                time.sleep(0.01)
+            life.close()  # with SIGKILL
+            assert not run.done()
+            close(run.result(), scored(server.url, "direct"))
+            assert the_others(router.url) == the_others(server.url)
+    pages = ((tmp_path / f"{name}.html").read_text() for name in ("routed", "direct"))
+    routed, direct = (re.findall(r'">([^<>]*)</span>', page) for page in pages)
+    assert routed == direct and "".join(routed).count("in it.") == 400

@@ -90,6 +90,7 @@ async def handle_responses(
     original: Original, serving: Any, request: Any, raw_request: Request | None = None
 ) -> Any:
     manager, info = serving.tokenizer_manager, route_of(raw_request)
+    request.stream = bool(request.stream)  # the router sends null, which SGLang would refuse
     try:
         has_negative = "negative_messages" in keys.body_of(raw_request)
         tools = serving._response_tools_to_chat_tools(request) if has_negative else None

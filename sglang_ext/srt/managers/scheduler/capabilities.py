@@ -49,17 +49,34 @@ class Capabilities:
         pairs = conflicts | {
             "--pp-size": pipelined,
             "--disaggregation-mode": disaggregated,
-            "DP attention": api.is_dp_attention_enabled(),
             "--enable-hisparse": scheduler.enable_hisparse,
             "an encoder-decoder model": config.is_encoder_decoder,
         }
+        # There SGLang may turn a decoding step into a prefill, as it does for mixed chunks.
+        has_graphs = hasattr(runner.prefill_cuda_graph_runner, "prefill_backend_name")
         decoding_pairs = pairs | {
             f"--speculative-algorithm {algorithm}": algorithm not in (None, *_TREE_DRAFTERS),
             "--speculative-algorithm on a GPU": algorithm is not None and runner.device != "cpu",
+            "DP attention under speculation": api.is_dp_attention_enabled()
+            and algorithm is not None,
+            "DP attention with prefill graphs": api.is_dp_attention_enabled() and has_graphs,
             "--enable-mixed-chunk": api.get_schedule().enable_mixed_chunk,
             "--max-running-requests 1, since a pair takes 2": scheduler.max_running_requests < 2,
             "n-gram embeddings": config.use_ngram_embedding,
         }
+        # A second pass through a head that the ranks share would leave the others waiting.
+        parallel, dp_attention = api.get_parallel(), api.is_dp_attention_enabled()
+        shared_head = (
+            {
+                "DP attention without --enable-dp-lm-head": not parallel.enable_dp_lm_head,
+                "DP attention with --lm-head-vp-size": (
+                    getattr(parallel, "lm_head_vp_size", 1) or 1
+                )
+                > 1,
+            }
+            if dp_attention
+            else {}
+        )
         # SGLang holds back a few positions for generation. Scoring needs none, only KV slots.
         window = config.context_len
         slots = scheduler.max_total_num_tokens - 2 * scheduler.page_size
@@ -68,7 +85,7 @@ class Capabilities:
             logprob_conflict=first_conflict(conflicts) or _head_conflict(runner.model, config),
             output_conflict=first_conflict(samplers | exact),
             guidance_conflict=first_conflict(decoding_pairs),
-            guided_scoring_conflict=first_conflict(pairs),
+            guided_scoring_conflict=first_conflict(pairs | shared_head),
             budget_conflict=first_conflict(conflicts | samplers),
             deterministic=deterministic,
             pipelined=pipelined,

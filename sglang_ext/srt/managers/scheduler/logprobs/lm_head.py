@@ -27,7 +27,6 @@ def is_fusable(processor: LogitsProcessor, head: nn.Module) -> bool:
         or api.should_apply_lm_head_quant_method(head, getattr(head, "quant_method", None))
         or api.use_intel_amx_backend(head)
         or api.has_own_layout(processor, head)
-        or processor.use_attn_tp_group
         or processor.do_tensor_parallel_all_gather_dp_attn
         or (processor.logit_scale is not None and processor.logit_scale <= 0)
     )
@@ -37,7 +36,8 @@ def fused_options(processor: LogitsProcessor, head: Any) -> dict[str, Any]:
     """Return the keywords of `fused_logprobs` for this head."""
     shard, stored_size = None, len(head.weight)
     if processor.do_tensor_parallel_all_gather:
-        group = api.get_parallel().tp_group
+        parallel = api.get_parallel()
+        group = parallel.attn_tp_group if processor.use_attn_tp_group else parallel.tp_group
         shard = VocabShard(group.rank_in_group, lambda part: group.all_gather(part[None], dim=0))
         stored_size *= group.world_size
     return {
@@ -64,8 +64,8 @@ def describe(model: nn.Module, capabilities: Capabilities) -> str:
         return "on the last pipeline stage, fused if it is a plain matrix"
     if (found := _fusable_head(model)) is None:
         return (
-            "SGLang's chunks, because of LoRA, quantisation, DP attention, --lm-head-vp-size or an "
-            "overridden head"
+            "SGLang's chunks, because of LoRA, quantisation, --lm-head-vp-size, an overridden "
+            "head, or DP attention without --enable-dp-lm-head"
         )
     weight = found[1].weight
     return f"fused, in {'Triton' if chunks.runs_kernels(weight, weight) else 'blocked PyTorch'}"

@@ -22,6 +22,7 @@ class BlockAttention(api.TorchNativeAttnBackend):
         is_plain_pool = type(pool) is api.MHATokenToKVPool and pool.kv_cache_layout == "nhd"
         conflicts = {
             f"this KV cache, a {type(pool).__name__}, or its layout": not is_plain_pool,
+            "DP attention": api.is_dp_attention_enabled(),
             "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
             "--enable-two-batch-overlap": api.get_exec().overlap.enable_two_batch_overlap,
         }

@@ -67,7 +67,7 @@ class Packing:
 
     @property
     def _has_states(self) -> bool:
-        return hasattr(self.runner.req_to_token_pool, "mamba_pool")
+        return getattr(self.runner.req_to_token_pool, "mamba_pool", None) is not None
 
     def limits(self) -> PackLimits:
         scheduler, pool = self.scheduler, self.runner.req_to_token_pool
