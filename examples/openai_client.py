@@ -5,6 +5,7 @@ python -m sglang.launch_server --model-path Qwen/Qwen3-0.6B --reasoning-parser q
 """
 
 import argparse
+import json
 from typing import Any
 
 from openai import OpenAI
@@ -18,12 +19,13 @@ def main() -> None:
 
     question = {"role": "user", "content": "Describe the sea."}
     messages: list[Any] = [{"role": "system", "content": "Speak like a pirate."}, question]
-    budget = {"thinking_token_budget": 8}
+    # `metadata` holds only texts, and SGLang's router passes it on.
+    budget = {"thinking_token_budget": "8"}
     # Guidance moves away from the same question without the system message.
-    guidance = {"guidance_scale": 3, "negative_messages": [question]}
+    guidance = {"guidance_scale": "3", "negative_messages": json.dumps([question])}
     for name, keys in ("plain", budget), ("guided", budget | guidance):
         reply: Any = client.chat.completions.create(
-            model=model, messages=messages, max_tokens=40, temperature=0, extra_body=keys
+            model=model, messages=messages, max_tokens=40, temperature=0, metadata=keys
         )
         # SGLang's count includes the markers.
         thought, answer = reply.usage.reasoning_tokens, reply.choices[0].message.content

@@ -1,4 +1,4 @@
-"""The peak memory of `sglang-ext score` in each format, and at ten times the rows."""
+"""`sglang-ext score`: its memory at ten times the rows, and its time at ten times the files."""
 
 import csv
 import json
@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,9 +17,11 @@ import pyarrow.parquet as pq
 import transformers
 
 from bench import engines, results
+from bench.paired import in_turns
 
 # Even the smaller file is several times DuckDB's buffers, which a shorter one does not fill.
 ROWS, PADDING = 3000, 32000
+SHARDS, SHARD_ROWS, ROUNDS = 100, 64, 5
 # Every input, and each output three times.
 FORMATS = {
     "jsonl": "jsonl", "json": "parquet", "csv": "jsonl", "tsv": "parquet", "txt": "jsonl",
@@ -55,32 +58,57 @@ def small_model(folder: Path) -> str:
     return str(folder)
 
 
+def run(url: str, source: Path, output: str, count: int) -> int:
+    """Score `count` rows, and return the command's peak memory in MiB."""
+    command = [sys.executable, "-c", "from sglang_ext.cli import main; main()", "score"]
+    command += [str(source), "--url", url, "--output", output]
+    peak = 0
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        with ThreadPoolExecutor() as pool, suppress(psutil.NoSuchProcess):
+            messages = pool.submit(process.stderr.read)
+            while not messages.done():
+                peak = max(peak, process.memory_info().rss)
+                time.sleep(0.01)
+        if f"{count} items, {2 * count} tokens" not in messages.result():
+            raise SystemExit(messages.result())
+    return round(peak / 2**20)
+
+
 def peak_mib(url: str, count: int, reads: str, writes: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         write(source := Path(folder, f"in.{reads}"), count)
-        command = [sys.executable, "-c", "from sglang_ext.cli import main; main()", "score"]
-        command += [str(source), "--url", url, "--output", f"{folder}/out.{writes}"]
-        peak = 0
-        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as run:
-            with ThreadPoolExecutor() as pool, suppress(psutil.NoSuchProcess):
-                messages = pool.submit(run.stderr.read)
-                while not messages.done():
-                    peak = max(peak, run.memory_info().rss)
-                    time.sleep(0.01)
-            if f"{count} items, {2 * count} tokens" not in messages.result():
-                raise SystemExit(messages.result())
-    return round(peak / 2**20)
+        return run(url, source, f"{folder}/out.{writes}", count)
+
+
+def shards(url: str, found: results.Results) -> None:
+    peaks: dict[str, int] = {}
+
+    def timed(name: str, count: int) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            (source := Path(folder, "in")).mkdir()
+            for number in range(count):
+                (source / f"{number}.jsonl").write_text('{"text": "ab"}\n' * SHARD_ROWS)
+            began = time.perf_counter()
+            peak = run(url, source, f"{folder}/out/", count * SHARD_ROWS)
+            peaks[name] = max(peak, peaks.get(name, 0))
+            return (time.perf_counter() - began) * 1e3
+
+    runs = {f"{n:,} files": partial(timed, f"{n:,} files", n) for n in (SHARDS, 10 * SHARDS)}
+    found.add({"rows": SHARD_ROWS}, in_turns(runs, ROUNDS), peak_mib=peaks)
 
 
 def main() -> None:
     engines.add_options(parser := results.parser(__doc__))
+    parser.add_argument("--shards", action="store_true", help="many files, into a folder")
     args = parser.parse_args()
     options = engines.ENGINE_OPTIONS | args.engine
     with (
-        results.Results("files", args.data) as found,
+        results.Results("shards" if args.shards else "files", args.data) as found,
         tempfile.TemporaryDirectory() as folder,
         engines.server(small_model(Path(folder)), stock=False, **options) as url,
     ):
+        if args.shards:
+            return shards(url, found)
         for reads, writes in FORMATS.items():
             peaks = {f"{n:,} rows": peak_mib(url, n, reads, writes) for n in (ROWS, 10 * ROWS)}
             found.add({"reads": reads, "writes": writes}, {}, peak_mib=peaks)

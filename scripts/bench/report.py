@@ -113,6 +113,12 @@ def memory() -> Rows:
     return [["Input", "Output", *names], *cells]
 
 
+def shards() -> Rows:
+    [run] = cases("shards")
+    peaks = run["facts"]["peak_mib"]
+    return [*ratios([run], "Result"), *([f"MiB at {name}", str(peaks[name])] for name in peaks)]
+
+
 def headline() -> Rows:
     """On the newest release: our time and stock's, over the same job with nothing asked for."""
     scoring = cases("documents")
@@ -156,6 +162,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "wide head": wide_head,
     "waits": waits,
     "memory": memory,
+    "shards": shards,
 }
 
 

@@ -122,6 +122,7 @@ class ScoreRequest(StrictModel):
     top_k: int = Field(0, ge=0, le=MAX_TOP_K)
     candidate_ids: Ids | None = None
     scored_turns: Literal["all", "last"] = "all"
+    max_tokens: int | None = Field(None, ge=1)
     temperature: Temperature = 1.0
     return_entropy: bool = False
     return_ranks: bool = False

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import os
+import re
 from typing import Any, TypeVar
 
 from sglang_ext.api.scoring import MAX_TOP_K
@@ -17,12 +18,14 @@ T = TypeVar("T")
 
 DEFAULT_MODEL = "openai-community/gpt2"
 PAGE_TOP_K = 5
-_LEAST = {"stride": 1, "concurrency": 1, "retries": 0, "skip_lines": 0}
+_LEAST = {"stride": 1, "concurrency": 1, "retries": 0, "skip_lines": 0, "limit": 1, "max_tokens": 1}
 _NEEDS = {"window": "stride", "resume": "output"}
 
 
 def add_score(parser: argparse.ArgumentParser) -> None:
-    add_input(parser)
+    flag = add_input(parser)
+    flag("--choices", metavar="A,B,C", help="score each of these texts after the context")
+    flag("--choices-field", metavar="NAME", help="the same, for a column with a list of texts")
     group = parser.add_argument_group(
         "model", "With --model, SGLang's own flags work too, such as --tp-size 2 --dp-size 4."
     )
@@ -46,25 +49,36 @@ def add_score(parser: argparse.ArgumentParser) -> None:
     add_spans(group)
 
     flag = (group := parser.add_argument_group("output")).add_argument
-    flag("--output", metavar="OUT", help="JSON Lines, or OUT.parquet (default: standard output)")
+    usage = "JSON Lines, OUT.parquet, or DIR/ for one file per input (default: standard output)"
+    flag("--output", metavar="OUT", help=usage)
+    flag("--shard", type=shard, metavar="I/N", help="only every Nth file, from I; needs DIR/")
+    flag("--no-arrays", action="store_true", help="keep only each result's sum and length")
+    flag("--json", action="store_true", help="print the summary as JSON; needs --output")
     flag("--table", action="store_true", help="print a short table in place of JSON Lines")
     add_output(group, "score", "logprob")
 
 
-def add_input(parser: argparse.ArgumentParser) -> None:
-    """Call it first: each later flag that takes a value may be given only once."""
+def add_input(parser: argparse.ArgumentParser) -> Any:
+    """Call it first: each later flag may be given only once. Returns what adds more columns."""
     parser.register("action", None, engine.Once)
     flag = parser.add_argument_group("input").add_argument
-    usage = "files, folders or globs of JSON Lines, JSON arrays, Parquet, CSV, TSV or text"
+    usage = "files, folders or globs of JSON Lines, JSON arrays, Parquet, Arrow, CSV, TSV or text"
     flag("files", nargs="*", metavar="FILE", help=f"{usage} (default: standard input)")
-    flag("--field", action="append", metavar="NAME", help="a column to score; may be repeated")
-    flag("--context-field", metavar="NAME", help='the column before it, or "" for none')
+    flag("--split", metavar="NAME", help="of a folder from datasets' save_to_disk")
+    flag("--limit", type=int, metavar="N", help="only the first N rows")
     flag("--format", choices=sorted({*files.FORMATS.values()}), help="(default: by the suffix)")
     flag("--encoding", default="utf-8", metavar="NAME", help="if there is no BOM (default: utf-8)")
     flag("--delimiter", type=character, metavar="CHAR", help="of a CSV (default: detected)")
     flag("--skip-lines", type=int, metavar="N", help="above a CSV's header (default: detected)")
     usage = 'whether " quotes a cell of a CSV or TSV (default: yes, unless it swallows rows)'
     flag("--quotes", action=argparse.BooleanOptionalAction, help=usage)
+
+    flag = parser.add_argument_group("columns").add_argument
+    flag("--field", action="append", metavar="NAME", help="a column to score; may be repeated")
+    flag("--context-field", metavar="NAME", help='the column before it, or "" for none')
+    flag("--template", metavar="T", help="the context, in Jinja over the columns: text or a file")
+    flag("--chat", action="store_true", help="the context is a user's message")
+    return flag
 
 
 def add_connection(group: Any) -> None:
@@ -81,6 +95,7 @@ def add_spans(group: Any) -> None:
     flag = group.add_argument
     usage = "of a conversation (default: all that follow the prompt)"
     flag("--scored-turns", choices=["all", "last"], help=usage)
+    flag("--max-tokens", type=int, metavar="N", help="only the first N scored tokens of an item")
     flag("--stride", type=int, metavar="N", help="score long items in windows, N tokens apart")
     flag("--window", type=int, metavar="N", help="for --stride (default: the context window)")
 
@@ -97,6 +112,13 @@ def ids(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
 
+def shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N, with I from 0 to N - 1")
+    return int(found[1]), int(found[2])
+
+
 def character(text: str) -> str:
     [found] = list("\t" if text in ("tab", "\\t") else text)
     return found
@@ -108,7 +130,7 @@ def options(kind: type[T], args: argparse.Namespace, **given: Any) -> T:
     return kind(**{field.name: values[field.name] for field in fields if field.name in values})
 
 
-def check(args: argparse.Namespace, least_top_k: int) -> None:
+def check(args: argparse.Namespace, least_top_k: int, has_folder: bool = False) -> None:
     """Refuse what is wrong with the shared flags, before anything is read or loaded."""
     decoding.encoding(args.encoding)
     if args.top_k is not None and not least_top_k <= args.top_k <= MAX_TOP_K:
@@ -119,12 +141,10 @@ def check(args: argparse.Namespace, least_top_k: int) -> None:
     for name, needed in _NEEDS.items():
         if getattr(args, name) and not getattr(args, needed):
             raise ValueError(f"--{name} needs --{needed}")
-    if not args.score_field:
-        raise ValueError("--score-field must not be empty")
-    for flag, path in _outputs(args).items():
+    for flag, path in () if has_folder else _outputs(args).items():
         if "://" in path:
             raise ValueError(f"{flag} must be a local file")
-        if os.path.isdir(path):
+        if os.path.isdir(path) or path.endswith("/"):
             raise ValueError(f"{flag}: {path} is a folder")
         folder = os.path.dirname(os.path.realpath(path))
         if not os.path.exists(path) and not os.access(folder, os.W_OK):
@@ -133,14 +153,13 @@ def check(args: argparse.Namespace, least_top_k: int) -> None:
 
 def input_of(args: argparse.Namespace) -> Input:
     outputs = _outputs(args)
-    found = files.find(args.files or ["-"], args.format, outputs.values())
+    found = files.find(args.files or ["-"], args.format, outputs.values(), args.split)
     inputs = [("the input", "/dev/stdin" if file.path == "-" else file.path) for file in found]
     pairs = itertools.product(inputs, outputs.items()), itertools.combinations(outputs.items(), 2)
     for (first, one), (second, other) in itertools.chain(*pairs):
         if _same_file(one, other):
             raise ValueError(f"{second} would overwrite {first}")
-    layout = options(Layout, args, field=tuple(dict.fromkeys(args.field or ())))
-    return Input(found, options(Reading, args), layout, args.skip_errors)
+    return Input(found, options(Reading, args), options(Layout, args), args.skip_errors, args.limit)
 
 
 def _outputs(args: argparse.Namespace) -> dict[str, str]:
@@ -148,6 +167,8 @@ def _outputs(args: argparse.Namespace) -> dict[str, str]:
 
 
 def _same_file(one: str, other: str) -> bool:
-    if os.path.exists(one) and os.path.exists(other):
+    """`other` may be a folder, which holds `one`."""
+    if os.path.exists(one) and os.path.exists(other) and not os.path.isdir(other):
         return os.path.isfile(one) and os.path.samefile(one, other)
-    return os.path.realpath(one) == os.path.realpath(other)
+    one, other = (files.absolute(name, os.path.realpath) for name in (one, other))
+    return f"{one}/".startswith(f"{other}/")

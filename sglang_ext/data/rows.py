@@ -20,6 +20,7 @@ class Row:
     error: str | None = None  # why it cannot be scored
     error_code: str | None = None  # if the server refused it
     ends_run: bool = False  # its error cannot be skipped
+    file: int = 0  # its place among the files of its `Input`
     types: dict[str, Any] | None = None  # of Parquet's columns
     columns: Sequence[str] = ()  # that its items came from: any context, then the scored
     items: dict[str, Fields] = field(default_factory=dict)  # by the name of their result

@@ -49,7 +49,7 @@ def run(tmp_path, monkeypatch, capfd):
         ("--html in.txt", "--html would overwrite the input"),
         ("--html out --output out", "--html would overwrite --output"),
         ("--output o.csv", "--output: results hold arrays, so write .jsonl or .parquet, not .csv"),
-        ("--output .", "--output: . is a folder"),
+        ("--output .", "--output would overwrite the input"),
         ("--encoding hex", "--encoding: hex is not a known encoding"),
         ("--concurrency 0", "--concurrency must be at least 1"),
         ("--table --output o", "--table prints its results, and cannot be combined with --output"),

@@ -5,13 +5,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
+import jinja2
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
 from support.files import load, save
 from support.guided import guided_rows
-from support.harness import SMOL, TOLERANCE, serve
+from support.harness import ROOT, SMOL, TOLERANCE, serve
 from support.recipes import follow
 from support.scored import EXTRAS, check_arrays, close, pick, reference
 from support.templates import assistant, user
@@ -168,6 +169,62 @@ def test_the_recipe_for_dpo(run, server, tokenizer):
         pq.write_table(pa.Table.from_pylist(rows[2 * number :][:2]), f"shards/{number}.parquet")
     run("shards --output out.jsonl")
     close([row["chosen_score"]["sum_logprob"] for row in load("out.jsonl")], [c for c, _ in found])
+
+
+@pytest.mark.parametrize(("way", "kept"), [("a Slurm array", "kept.parquet"), ("Ray Data", "kept")])
+def test_the_recipes_for_a_corpus(run, server, tokenizer, way, kept):
+    texts = [*(ROOT / "examples/sample.txt").read_text().splitlines(), ""]
+    Path("corpus").mkdir()
+    for number in range(3):
+        save(f"corpus/{number}.jsonl", [{"text": text} for text in texts[number::3]])
+    cluster = f"import runpy; runpy.run_path('{ROOT}/test/support/ray_cluster.py')['start']"
+    prelude = f"{cluster}(num_cpus=4, num_gpus=1)\n" if "Ray" in way else ""
+    follow("corpus.md", f"Filter a corpus with {way}", server.url, prelude, cold=bool(prelude))
+    rows = {text: tokenizer.encode(text) for text in texts if text}
+    start = [tokenizer.bos_token_id]
+    good = [x for x, ids in rows.items() if -pick(reference(SMOL, start, ids), ids).mean() < 5]
+    assert sorted(pq.read_table(kept)["text"].to_pylist()) == sorted(good) and 0 < len(good) < 5
+
+
+def test_the_recipe_for_a_judge(run, server, tokenizer):
+    follow("corpus.md", "A judge's expected rating", server.url)
+    template = jinja2.Template(Path("examples/judge.jinja").read_text())
+    for row in load("judged.parquet"):
+        asked = [{"role": "user", "content": template.render(row)}]
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+        [after] = reference(SMOL, prompt, [0])
+        close(
+            row["choice_score"]["sum_logprobs"], after[tokenizer.convert_tokens_to_ids([*"12345"])]
+        )
+
+
+def test_choices_that_the_tokenizer_splits(run, tokenizer):
+    Path("in.csv").write_text("Question,unused\nTwo and three make ,x\n")
+    run("in.csv --choices 5,12 --output out.jsonl")
+    [found], context = load("out.jsonl"), tokenizer.encode("Two and three make")
+    choices = [tokenizer.encode(text) for text in (" 5", " 12")]
+    assert found["choice_score"]["num_tokens"] == list(map(len, choices)) == [2, 3]
+    sums = [pick(reference(SMOL, context, ids), ids).sum() for ids in choices]
+    close(found["choice_score"]["sum_logprobs"], sums)
+
+
+def test_the_recipe_for_ifd(run, server, tokenizer):
+    follow("corpus.md", "Instruction-following difficulty", server.url)
+    for row in load("both.parquet"):
+        asked, ids = [{"role": "user", "content": row["question"]}], tokenizer.encode(row["answer"])
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+        for name, context in ("score", prompt), ("alone", [tokenizer.bos_token_id]):
+            close(row[name]["sum_logprob"], pick(reference(SMOL, context, ids), ids).sum())
+
+
+def test_max_tokens_counts_over_the_turns(server):
+    messages = [{"role": role, "content": "One two three"} for role in ("user", "assistant") * 3]
+    whole, cut = (
+        server.post("/v1/logprobs", items=[{"messages": messages}], max_tokens=most)["results"][0]
+        for most in (None, 7)
+    )
+    assert len(whole["logprobs"]) == 15
+    close(cut["logprobs"], whole["logprobs"][:7])
 
 
 def test_the_recipe_for_filtering(run, server):

@@ -1,9 +1,12 @@
 """The command's inputs and outputs."""
 
+import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import pyarrow.parquet as pq
+from playwright.sync_api import sync_playwright
 
 
 def save(name, rows):
@@ -19,3 +22,14 @@ def load(name):
 def snapshot():
     """Every file below the working folder."""
     return {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def opened(name):
+    """A page in a real browser."""
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        page = browser.new_page(viewport={"width": 900, "height": 600})
+        page.goto(Path(name).resolve().as_uri())
+        yield page

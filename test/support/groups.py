@@ -20,7 +20,7 @@ STARTS = {
     "serving/plain": (6, 0),
     "serving/test_degraded.py": (6, 1),
     "serving/test_ray.py": (1, 0),
-    "serving/test_chat.py": (1, 0),
+    "serving/test_chat.py": (3, 0),
     "serving/tiny_gpt2": (1, 0),
     "serving/test_images.py": (2, 0),
     "serving/test_deterministic.py": (3, 0),

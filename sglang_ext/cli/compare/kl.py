@@ -2,7 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,15 @@ class Comparison:
     reference_logprobs: np.ndarray
     other_logprobs: np.ndarray
     scores: tuple[Any, Any] = field(default=(None, None), metadata={"stored": False})
+
+    def at(self, position: int) -> "Comparison":
+        """Return a copy that holds one token."""
+
+        def cut(result: Any) -> Any:
+            arrays = (x for x in vars(result).items() if isinstance(x[1], np.ndarray))
+            return replace(result, **{name: array[[position]] for name, array in arrays})
+
+        return replace(cut(self), scores=tuple(score and cut(score) for score in self.scores))
 
 
 BLANK = Comparison(np.zeros(1, "i4"), _ZERO, _ZERO.astype(bool), _ZERO, _ZERO)
@@ -77,6 +86,26 @@ def lower_bound(top: np.ndarray, others: np.ndarray, shared: np.ndarray) -> np.n
     return kl.clip(0).astype(np.float32)
 
 
+class ItemMean:
+    """A mean over tokens. Those of one item are not independent, so its error counts items."""
+
+    def __init__(self) -> None:
+        self.items, self.sums, self.products = 0, np.zeros(2), np.zeros((2, 2))
+
+    def add(self, values: np.ndarray) -> None:
+        own = np.array([values.sum(dtype=np.float64), len(values)])
+        self.items += 1
+        self.sums += own
+        self.products += np.outer(own, own)
+
+    def figures(self) -> dict[str, float | None]:
+        total, tokens = self.sums.tolist()
+        weights = np.array([1, -total / tokens])  # give an item's sum, less its share of the total
+        spread = max(0.0, float(weights @ self.products @ weights))
+        error = (spread * self.items / (self.items - 1)) ** 0.5 / tokens if self.items > 1 else None
+        return {"mean": total / tokens, "stderr": error}
+
+
 class KlTotals(Totals):
     """Each token's KL waits in a file for the percentiles, so memory does not grow."""
 
@@ -84,26 +113,34 @@ class KlTotals(Totals):
 
     def __init__(self, stack: ExitStack) -> None:
         self.file: Any = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self.agreeing, self.logprobs = 0, np.zeros(2)
+        self.agreeing, self.logprobs, self.delta_p = 0, np.zeros(2), np.zeros(2)
+        self.kl, self.log_ratio = ItemMean(), ItemMean()
 
     def add(self, results: list[Comparison]) -> None:
         for result in results:
             self.file.write(result.kl.astype(np.float32).tobytes())
             self.agreeing += int(result.top1_agrees.sum())
-            both = result.reference_logprobs, result.other_logprobs
-            self.logprobs += np.sum(both, 1, np.float64)
+            both = np.array([result.reference_logprobs, result.other_logprobs], np.float64)
+            change = np.exp(both[1]) - np.exp(both[0])
+            self.logprobs += both.sum(1)
+            self.delta_p += change.sum(), change @ change
+            self.kl.add(result.kl)
+            self.log_ratio.add(both[0] - both[1])
 
     def finish(self) -> None:
         if not self.tokens:
             raise ValueError("no row could be scored")
         self.file.flush()
         kl = np.memmap(self.file, np.float32, "r+")
-        figures = kl.mean(dtype=np.float64), *np.quantile(kl, [0.5, 0.99, 1], overwrite_input=True)
+        quantiles = np.quantile(kl, [0.5, 0.99, 1], overwrite_input=True).tolist()
+        change, squares = (self.delta_p / self.tokens).tolist()
         self.summary: dict[str, Any] = {
             "tokens": self.tokens,
-            "kl": dict(zip(("mean", "median", "p99", "max"), map(float, figures), strict=True)),
+            "kl": self.kl.figures() | dict(zip(("median", "p99", "max"), quantiles, strict=True)),
             "top1_agreement": self.agreeing / self.tokens,
             "perplexity": [perplexity(total, self.tokens) for total in self.logprobs.tolist()],
+            "log_perplexity_ratio": self.log_ratio.figures(),
+            "delta_p": {"mean": change, "rms": squares**0.5},
             "exact": self.bound is None,
         }
 
@@ -113,11 +150,26 @@ class KlTotals(Totals):
     def __str__(self) -> str:
         kind = f"a lower bound, from the reference's top {self.bound}" if self.bound else "exact"
         skipped = f", {self.skipped} rows skipped {self.why}" if self.skipped else ""
+        kl, ratio = self.summary["kl"], self.summary["log_perplexity_ratio"]
+        factor = perplexity(-ratio["mean"], 1)
         return (
             "{tokens} tokens{skipped}\n"
             "KL(reference || other) in nats per token, {kind}:\n"
-            "  mean {kl[mean]:.4g}, median {kl[median]:.4g}, 99th percentile {kl[p99]:.4g}, "
+            "  mean {mean}, median {kl[median]:.4g}, 99th percentile {kl[p99]:.4g}, "
             "maximum {kl[max]:.4g}\n"
             "top-1 agreement {top1_agreement:.2%}\n"
-            "perplexity {perplexity[0]:.3f} (reference), {perplexity[1]:.3f} (other)"
-        ).format(skipped=skipped, kind=kind, **self.summary)
+            "perplexity {perplexity[0]:.3f} (reference), {perplexity[1]:.3f} (other), "
+            "ratio {ratio}\n"
+            "change of the right token's probability: mean {delta_p[mean]:+.2%}, "
+            "RMS {delta_p[rms]:.2%}"
+        ).format(
+            mean=_with_error(kl["mean"], kl["stderr"]),
+            ratio=_with_error(factor, ratio["stderr"] and factor * ratio["stderr"]),
+            skipped=skipped,
+            kind=kind,
+            **self.summary,
+        )
+
+
+def _with_error(value: float, error: float | None) -> str:
+    return f"{value:.4g}" if error is None else f"{value:.4g} ± {error:.2g}"

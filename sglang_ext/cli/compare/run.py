@@ -41,6 +41,7 @@ class Comparing:
     top_k: int | None = None  # of a lower bound. None asks for the exact KL.
     stride: int | None = None
     window: int | None = None
+    max_tokens: int | None = None
     head_device: str | None = None
 
 
@@ -49,6 +50,7 @@ def compare(
 ) -> kl.KlTotals:
     stride, turns = comparing.stride, source.layout.scored_turns
     options = resume.as_flags(source.layout) | {"--stride": stride, "--window": comparing.window}
+    options["--max-tokens"] = comparing.max_tokens
     with ExitStack() as stack:
         output = Output(writing, source, kl.BLANK, totals := kl.KlTotals(stack), stack)
         earlier = output.record or {"options": {}}
@@ -72,9 +74,10 @@ def compare(
         # Both models must see the same contexts.
         window = stride and reference.client.window(comparing.window)
         scoring = Scoring(input_ids=True, scored_turns=turns, stride=stride, window=window)
+        scoring = replace(scoring, max_tokens=comparing.max_tokens)
         scored = reference.stream(rows, scoring, max(k, ALTERNATIVES), background=True)
         engines.callback(scored.close)
-        firsts = output.up_to_failure(itertools.chain.from_iterable(scored))
+        firsts = source.up_to_failure(itertools.chain.from_iterable(scored))
         if not (first.url or second.url):
             file = stack.enter_context(tempfile.TemporaryFile())
             firsts = _spooled(tqdm(firsts, "reference", output.count, leave=False), reference, file)

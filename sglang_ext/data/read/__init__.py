@@ -1,9 +1,12 @@
 """`Input`: the files of a data set, as one stream of rows with their items."""
 
+import copy
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from sglang_ext.data.read import formats, images, items
+from sglang_ext.api.errors import Code
+from sglang_ext.data.read import formats, images, items, templates
 from sglang_ext.data.read.files import File
 from sglang_ext.data.read.layouts import Layout
 from sglang_ext.data.rows import Row, without_nulls
@@ -13,11 +16,22 @@ class Input:
     """With `skip_errors`, the output has a column for errors, which no row may have of its own."""
 
     def __init__(
-        self, files: Sequence[File], reading: formats.Reading, layout: Layout, skip_errors: bool
+        self,
+        files: Sequence[File],
+        reading: formats.Reading,
+        layout: Layout,
+        skip_errors: bool,
+        limit: int | None = None,
     ) -> None:
         self.files, self.reading, self.layout = files, reading, layout
-        self.skip_errors = skip_errors
-        self._results = [layout.score_field]  # a row that has no layout gets those of the last
+        self.skip_errors, self.limit, self.names_files = skip_errors, limit, len(files) > 1
+        self.error_field = layout.error_field if skip_errors else None
+        self._results = layout.results(layout.field)  # a row with no layout gets those of the last
+
+    def only(self, files: Sequence[File]) -> "Input":
+        part = copy.copy(self)
+        part.files = files
+        return part
 
     @property
     def title(self) -> str:
@@ -29,19 +43,48 @@ class Input:
 
         A preview leaves out pipes, which can be read only once, and loads no image.
         """
-        for file in (file for file in self.files if not (preview and file.is_pipe)):
-            name, folder = file.name if len(self.files) > 1 else "", file.folder
+        return itertools.islice(self._rows(preview), self.limit)
+
+    def _rows(self, preview: bool) -> Iterator[Row]:
+        for index, file in enumerate(self.files):
+            if preview and file.is_pipe:
+                continue
+            name, folder = file.name if self.names_files else "", file.folder
             try:
                 for row in formats.rows(file, self.reading, self.layout.columns):
-                    row.name = f"{name}, {row.name}" if name else row.name
+                    row.name, row.file = f"{name}, {row.name}" if name else row.name, index
                     for key, value in file.partitions:
                         row.fields.setdefault(key, value)
-                    if self.with_items(row).error is None:
-                        images.load(row, folder, check_only=preview)
-                    yield row
+                    yield self.prepared(row, folder, check_only=preview)
             except (ValueError, OSError) as error:
-                yield Row(name, {}, str(error), ends_run=True)
+                yield Row(name, {}, str(error), ends_run=True, file=index)
                 return
+
+    def ends_run(self, row: Row) -> bool:
+        goes_on = self.skip_errors or row.error_code == Code.EMPTY
+        return row.error is not None and (row.ends_run or not goes_on)
+
+    def up_to_failure(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Yield the rows up to the first whose error ends the run, and that one too."""
+        for row in rows:
+            yield row
+            if self.ends_run(row):
+                return
+
+    def until_failure(self, calls: Iterable[list[Row]]) -> Iterator[list[Row]]:
+        """Yield scored rows, and raise the error of the first that ends the run."""
+        for rows in calls:
+            good = list(itertools.takewhile(lambda row: not self.ends_run(row), rows))
+            if good:
+                yield good
+            if len(good) < len(rows):
+                raise rows[len(good)].failure
+
+    def prepared(self, row: Row, folder: str = "", check_only: bool = False) -> Row:
+        """Give the row its items, with the images that lie in `folder`."""
+        if self.with_items(row).error is None:
+            images.load(row, folder, check_only)
+        return row
 
     def with_items(self, row: Row) -> Row:
         """Give the row its items, or the error that says why it has none."""
@@ -51,9 +94,10 @@ class Input:
                 (row.columns, row.items), self._results = plain, list(plain[1])
             elif row.error is None:
                 choice = self.layout.choose(known := self.layout.known(given))
-                self._results = self.layout.results(choice)
+                self._results = self.layout.results(choice.scored)
                 row.columns = choice.columns
-                row.items = items.items(known, choice, self.layout)
+                written = self.layout.template and templates.render(self.layout.template, given)
+                row.items = items.items(known, choice, self.layout, written or None)
         except ValueError as error:
             row.error = str(error)
         row.items = row.items or {name: {} for name in self._results}
@@ -79,5 +123,6 @@ class Input:
 
 def _is_result(value: object) -> bool:
     return value is None or (
-        isinstance(value, dict) and ("sum_logprob" in value or "top1_agrees" in value)
+        isinstance(value, dict)
+        and bool(value.keys() & {"sum_logprob", "sum_logprobs", "top1_agrees"})
     )

@@ -1,14 +1,15 @@
 """The rows of a file, in each format. All are streamed."""
 
+import io
 import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from sglang_ext.data.read import decoding, delimited
 from sglang_ext.data.read.files import File
@@ -32,6 +33,8 @@ def rows(file: File, reading: Reading, scored: Sequence[str]) -> Iterator[Row]:
             with tempfile.TemporaryFile() as copy:
                 shutil.copyfileobj(stream, copy)
                 yield from parquet_rows(copy)
+        elif file.format == "arrow":
+            yield from _ipc_rows(stream)
         elif file.format == "parquet":
             yield from parquet_rows(stream)
         else:
@@ -39,17 +42,35 @@ def rows(file: File, reading: Reading, scored: Sequence[str]) -> Iterator[Row]:
                 yield from _text_rows(pieces, file.format, reading, scored)
 
 
-def parquet_rows(source: IO[bytes] | Path) -> Iterator[Row]:
+def parquet_rows(source: IO[bytes] | Path) -> Generator[Row, None, None]:
     """The file is buffered, so that one huge row group is streamed too."""
     import pyarrow.parquet as pq
 
+    with pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield from arrow_rows(file.schema_arrow, file.iter_batches(64, use_threads=False))
+
+
+def _ipc_rows(stream: Any) -> Iterator[Row]:
+    """Arrow has two forms: a stream, as `datasets` saves it, and a file with an index."""
+    from pyarrow import ipc
+
+    stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+    if stream.peek(6).startswith(b"ARROW1"):
+        reader = ipc.open_file(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = reader = ipc.open_stream(stream)
+    parts = (batch.slice(first, 64) for batch in batches for first in range(0, len(batch), 64))
+    yield from arrow_rows(reader.schema, parts)
+
+
+def arrow_rows(schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
     from sglang_ext.data import arrow_json
 
-    with pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
-        types = {column.name: column.type for column in file.schema_arrow}
-        batches = (arrow_json.decoded(x) for x in file.iter_batches(64, use_threads=False))
-        for number, fields in enumerate(itertools.chain.from_iterable(batches), 1):
-            yield Row(f"row {number}", fields, types=types)
+    types = {column.name: column.type for column in schema}
+    rows = itertools.chain.from_iterable(map(arrow_json.decoded, batches))
+    for number, fields in enumerate(rows, 1):
+        yield Row(f"row {number}", fields, types=types)
 
 
 def _text_rows(

@@ -1,13 +1,16 @@
 """A row's columns as the items of a scoring call."""
 
+import ast
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from sglang_ext.api.errors import ItemError
 from sglang_ext.api.scoring import Messages, is_messages, parse_item
-from sglang_ext.data.read.layouts import CHATS, PAIR, Choice, Layout
+from sglang_ext.data.read.layouts import CHATS, PAIR, Choice, Layout, checked_choices
 from sglang_ext.data.read.messages import as_messages, decoded, has_question, in_cell, with_images
 from sglang_ext.data.rows import Fields
 
@@ -15,9 +18,26 @@ _CHAT_EXTRAS = "candidate_ids", "tools", "chat_template_kwargs"
 _PLAIN_START, _SURROGATE = re.compile(r"\s*[^\s[]"), re.compile("[\ud800-\udfff]")
 
 
-def items(row: Fields, choice: Choice, layout: Layout) -> dict[str, Fields]:
-    """Return the row's items by the name of their result, checked as a server would."""
-    context, values = _value(row, choice.context), [_value(row, name) for name in choice.scored]
+def items(
+    row: Fields, choice: Choice, layout: Layout, written: str | None = None
+) -> dict[str, Fields]:
+    """Return the row's items by the name of their result, checked as a server would.
+
+    `written` is the template's context. An item with choices has a list as its `choices`.
+    """
+    context, choices = written or _value(row, choice.context), None
+    if layout.template is not None and not layout.chat:
+        row = row | {"system": None}  # the template says where that goes
+    if layout.chat and not is_messages(context):
+        if not (context and isinstance(context, str)):
+            raise ValueError("--chat needs a context of text: give --template or --context-field")
+        context = [{"role": "user", "content": context}]
+    if layout.has_choices:
+        [name] = choice.scored
+        cell = row.get(name)
+        cell = _list_in(cell) if isinstance(cell, str) else cell
+        choices = checked_choices(list(layout.choices) if layout.choices else cell, name)
+    values = ["".join(choices)] if choices else [_value(row, name) for name in choice.scored]
     for name, value in zip(choice.scored, values, strict=True):
         if value is None:
             raise ValueError(f"{name}: must be text, token ids or messages, and is null")
@@ -28,13 +48,26 @@ def items(row: Fields, choice: Choice, layout: Layout) -> dict[str, Fields]:
     if is_pair and not has_prompt and not (layout.scored_turns and is_messages(values[0])):
         context, values = _shared_start(*values) or (context, values)
     found = {}
-    for result, name, value in zip(layout.results(choice), choice.scored, values, strict=True):
-        found[result] = item = _item(row, name, choice.is_answer, context, value)
+    results, ends_turn = layout.results(choice.scored), not (layout.chat or choices)
+    for result, name, value in zip(results, choice.scored, values, strict=True):
+        found[result] = item = _item(row, name, choice.is_answer, ends_turn, context, value)
         try:
             parse_item(item | {"image_data": None} if "image_data" in item else item)
         except ItemError as error:
             raise ValueError(f"{name}: {error}" if len(values) > 1 else error) from None
+        if choices:
+            item["choices"] = choices
+            del item["continuation"]
     return found
+
+
+def _list_in(cell: str) -> Any:
+    """Return the list that a cell spells, as JSON or as pandas does."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # NumPy leaves out the commas, and Python would join such texts into one.
+        return found if len(found := ast.literal_eval(cell)) > 1 else None
 
 
 def of_plain_text(row: Fields, layout: Layout) -> tuple[Sequence[str], dict[str, Fields]] | None:
@@ -55,6 +88,8 @@ def of_plain_text(row: Fields, layout: Layout) -> tuple[Sequence[str], dict[str,
 @lru_cache(maxsize=256)
 def _pattern(names: tuple[str, ...], layout: Layout) -> Any:
     """Return the columns that count, those that are used, and the column of each item's fields."""
+    if layout.template or layout.chat or layout.has_choices:
+        return None
     sample = {name: f"any {name}" for name in names}
     try:
         choice = layout.choose(known := layout.known(sample))
@@ -78,19 +113,23 @@ def _shared_start(one: Any, other: Any) -> tuple[Any, list[Any]] | None:
     return (one[:length], [one[length:], other[length:]]) if length > 0 else None
 
 
-def _item(row: Fields, name: str, is_answer: bool, context: Any, value: Any) -> Fields:
-    system = row.get("system") if name not in ("text", "system") else None
+def _item(
+    row: Fields, name: str, is_answer: bool, ends_turn: bool, context: Any, value: Any
+) -> Fields:
+    is_plain = name == "system" or (name == "text" and ends_turn)
+    system = None if is_plain else row.get("system")
     if system and isinstance(context, str | None) and isinstance(value, str) and context != system:
         context = [{"role": "user", "content": context}] if context else [_system(system)]
     has_turns = is_messages(context)
     images = _listed(row.get("image_data"))
-    if is_answer or is_messages(value):
+    if is_answer or not ends_turn or is_messages(value):
         images = images or _listed(row.get("images")) or _listed(row.get("image"))
     # After an assistant's turn, a text continues that turn.
     if (
         has_turns
         and context[-1]["role"] != "assistant"
         and is_answer
+        and ends_turn
         and value
         and type(value) is str
     ):

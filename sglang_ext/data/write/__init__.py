@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 from tqdm import tqdm
@@ -28,6 +27,7 @@ class Writing:
     output: str | None = None
     html: str | None = None
     resume: bool = False
+    shard: tuple[int, int] | None = None  # this worker, and how many there are
 
 
 class Output:
@@ -40,7 +40,7 @@ class Output:
         for name in filter(None, (writing.output, writing.html)):
             stack.enter_context(staging.locked(name))
         self.source, self.result_type, self.totals = source, type(blank), totals
-        self.error_field = source.layout.error_field if source.skip_errors else None
+        self.error_field = source.error_field
         self.file = self._file_writer(writing, blank, stack)
         self.resumed = self.file if writing.resume else None
         self.record = self.resumed.stored_record() if self.resumed else None  # the earlier run's
@@ -63,26 +63,19 @@ class Output:
             self.resumed.check_next(first)
         if first is None:
             return rows
-        if self._ends_run(first):
+        if self.source.ends_run(first):
             raise first.failure
         if self.totals.rows and not self.record:
             print("warning: the output has no record of its model and options", file=sys.stderr)
         if first.error is None:
-            print(_announcement(first), file=sys.stderr)
-        return self.up_to_failure(itertools.chain([first], rows))
-
-    def up_to_failure(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Yield the rows up to the first whose error ends the run, and that one too."""
-        for row in rows:
-            yield row
-            if self._ends_run(row):
-                return
+            print(announcement(first), file=sys.stderr)
+        return self.source.up_to_failure(itertools.chain([first], rows))
 
     def write(
         self, scored: Iterable[list[Row]], run: Record, client: Client | None, *others: Writer
     ) -> None:
         """Write to the file and to `others`. The record is `run`, with the client's model."""
-        calls, done, todo = self._until_failure(scored), self.totals.rows, self.first
+        calls, done, todo = self.source.until_failure(scored), self.totals.rows, self.first
         bar = tqdm(total=self.count, initial=done, unit=" items", leave=False, disable=not todo)
         with bar:
             first = next(calls, [])
@@ -103,23 +96,11 @@ class Output:
                     bar.write(f"{self.totals.rows} rows are kept in {self.file.place}", sys.stderr)
                 raise
 
-    def _ends_run(self, row: Row) -> bool:
-        goes_on = self.source.skip_errors or row.error_code == Code.EMPTY
-        return row.error is not None and (row.ends_run or not goes_on)
-
     def _counted(self, row: Row) -> Row:
         self.totals.write([row])
         if row.error and row.error_code != Code.EMPTY:
             self.totals.why = "for errors"
         return row
-
-    def _until_failure(self, scored: Iterable[list[Row]]) -> Iterator[list[Row]]:
-        for rows in scored:
-            good = list(itertools.takewhile(lambda row: not self._ends_run(row), rows))
-            if good:
-                yield good
-            if len(good) < len(rows):
-                raise rows[len(good)].failure
 
     def _preview(self) -> None:
         """Read all that can be read twice, so that a bad row shows before a model loads."""
@@ -129,7 +110,7 @@ class Output:
             nonlocal count
             for row in self.source.read(preview=True):
                 # A resumed run may hold rows that were skipped before.
-                if row.ends_run or (self._ends_run(row) and not self.resumed):
+                if row.ends_run or (self.source.ends_run(row) and not self.resumed):
                     raise row.failure
                 count += 1
                 yield row
@@ -142,10 +123,7 @@ class Output:
         self.count = None if any(file.is_pipe for file in self.source.files) else count
 
     def _begin(self, run: Record, others: Sequence[Writer]) -> None:
-        record = self.record or {
-            "format": 1,
-            "version": version("sglang-ext"),
-            **run,
+        record = self.record or resume.new_record(run) | {
             "columns": list(self.first.columns if self.first else ()),
             "unrecorded_rows": self.totals.rows,
             "earlier": resume.earlier_records(self.source, run) if self.file else [],
@@ -153,6 +131,8 @@ class Output:
         record = record | {"model": record["model"] or run["model"]}
         if self.first or not self.totals.rows:  # any kept rows have been checked
             record["rules"] = resume.RULES
+        elif not self.record:
+            del record["rules"]
         for writer in others:
             writer.begin(record)
             for rows in _in_calls(self._kept_rows()):
@@ -170,7 +150,13 @@ class Output:
     def _file_writer(self, writing: Writing, blank: Any, stack: ExitStack) -> FileWriter | None:
         if not (name := writing.output):
             return None
-        if (suffix := files.suffix(name)) in (".csv", ".tsv", *files.UNREADABLE):
+        if (suffix := files.suffix(name)) in (
+            ".csv",
+            ".tsv",
+            ".arrow",
+            ".feather",
+            *files.UNREADABLE,
+        ):
             raise ValueError(
                 f"--output: results hold arrays, so write .jsonl or .parquet, not {suffix}"
             )
@@ -180,14 +166,16 @@ class Output:
             raise ValueError("--output: Parquet is compressed already, and takes no further suffix")
         from sglang_ext.data.write import parquet  # pyarrow is slow to load
 
-        return parquet.File(name, writing.resume, self.error_field, self.source, blank)
+        return parquet.File(name, writing.resume, self.source, blank)
 
 
 def _in_calls(rows: Iterable[Row]) -> Iterator[list[Row]]:
     return batching.split(rows, lambda row: size(row.fields))
 
 
-def _announcement(row: Row) -> str:
+def announcement(row: Row) -> str:
     *context, scored = *row.columns[: -len(row.items)], row.columns[-len(row.items) :]
     after = f', after "{context[0]}"' if context else ", with no column as its context"
+    if not context and any("context" in item for item in row.items.values()):
+        after = ", after a context that is made from the row"
     return "Scoring " + " and ".join(f'"{name}"' for name in scored) + after

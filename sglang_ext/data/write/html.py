@@ -2,9 +2,10 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import IO, Any
 
 import jinja2
 import numpy as np
@@ -31,6 +32,7 @@ class Page(Writer):
     """Written as the results arrive, so that it needs no memory and a part of it can be read."""
 
     subject, measure = "Logprobs of", "Logprob"
+    most_tokens = most_characters = sys.maxsize  # that are shown of an item, and of its context
     legend: Sequence[tuple[int, str]] = [
         (shade, "≤ " * (shade == DARKEST) + str(-shade)) for shade in range(0, DARKEST + 1, 2)
     ]
@@ -48,30 +50,36 @@ class Page(Writer):
         self.texts = TokenTexts(
             self.client.decode, anchor["input_ids"][anchor["positions"]].tolist()
         )
-        opened = self.staged.working.open("w", encoding="utf-8", errors="replace")
-        self.file = self.stack.enter_context(opened)
+        self.file: IO[bytes] = self.stack.enter_context(self.staged.working.open("wb"))
         names = (record[key]["name"] for key in ("model", "reference") if record.get(key))
         self._put("head", self, self.source.title, ", against ".join(names), DARKEST)
 
     def write(self, rows: Sequence[Row]) -> None:
         results = [result for row in rows for result in row.results.values()]
-        tops = (top for result in results for top in self.alternatives(result))
+        tops = (top[: self.most_tokens] for x in results for top in self.alternatives(x))
         self.texts.learn(
-            [result.token_ids.tolist() for result in results],
+            [result.token_ids[: self.most_tokens].tolist() for result in results],
             {token for top in tops for token in top.ravel().tolist()},
         )
         sequences = self._sequences(rows)
         for row in rows:
             self.count += 1
-            labels = [f"Item {self.count}"]
-            labels += [] if row.fields.get("id") is None else [f"id {row.fields['id']}"]
             if row.error:
-                self._put("skipped", labels, row.error)
+                self._put("skipped", self.labels(row, self.count), row.error)
             for name, result in row.results.items():
-                own = labels + [name] * (len(row.results) > 1)
                 found = self._turns(row.items[name], result, sequences.get((row, name), {}))
-                self._put("item", own, result, self.figure(result), found)
+                shown = ((self._end_of(context), spans) for context, spans in found)
+                labels = self.labels(row, self.count, name)
+                self._put("item", labels, result, self.figure(result), shown, self.most_tokens)
         self.file.flush()
+
+    def labels(self, row: Row, number: int, name: str | None = None) -> list[str]:
+        labels = [f"Item {number}"]
+        labels += [] if row.fields.get("id") is None else [f"id {str(row.fields['id'])[:200]}"]
+        return labels + ([name] if name and len(row.results) > 1 else [])
+
+    def _end_of(self, context: str) -> str:
+        return "…" * (len(context) > self.most_characters) + context[-self.most_characters :]
 
     def finish(self) -> None:
         self._put("foot", " · ".join(map(str.strip, str(self.totals).splitlines())))
@@ -79,7 +87,10 @@ class Page(Writer):
         self.staged.finish()
 
     def _put(self, macro: str, *arguments: Any) -> None:
-        self.file.write(str(self.macros[macro](*arguments)).translate(_CONTROLS))
+        self.file.write(self.rendered(macro, *arguments))
+
+    def rendered(self, macro: str, *arguments: Any) -> bytes:
+        return str(self.macros[macro](*arguments)).translate(_CONTROLS).encode(errors="replace")
 
     def _sequences(self, rows: Sequence[Row]) -> dict[tuple[Row, str], Fields]:
         """Return the tokens of each conversation, in which a word stands for each image."""
@@ -122,6 +133,7 @@ class Page(Writer):
 
     def _spans(self, result: Any, turn: range) -> Iterator[Span]:
         """Yield a span for each token, or for the tokens that make one character."""
+        turn = range(turn.start, min(turn.stop, self.most_tokens))
         for places, text in self.texts.split(result.token_ids[turn.start : turn.stop].tolist()):
             positions = turn[places.start : places.stop]
             note = "\n\n".join(self.note(result, position) for position in positions)

@@ -19,8 +19,26 @@ from sglang_ext.data.write.columns import Columns, widened
 from sglang_ext.data.write.staging import remove_set_aside, set_aside
 from sglang_ext.data.write.writer import FileWriter, Record
 
-_FORMAT, _RECORD = b"sglang_ext.format", b"sglang_ext.run"
-_SCALAR_TYPES = {float: pa.float64(), bool: pa.bool_(), str | None: pa.string()}
+_FORMAT, RECORD = b"sglang_ext.format", b"sglang_ext.run"
+_SCALAR_TYPES = {float: pa.float64(), int: pa.int32(), bool: pa.bool_(), str | None: pa.string()}
+
+
+class ResultColumns:
+    """`blank` is a result of the kind that the rows get."""
+
+    def __init__(self, source: Input, blank: Any) -> None:
+        self.source, self.type = source, _structs([blank]).type
+
+    def of(self, rows: Sequence[Row], schema: pa.Schema | None = None) -> dict[str, pa.Array]:
+        """With no rows, return the columns that rows of `schema` would get."""
+        example = Row("", dict.fromkeys(schema.names if schema else (), "a"))
+        added, named = {}, rows or [self.source.with_items(example)]
+        for name in dict.fromkeys(name for row in named for name in row.items):
+            results = [row.results.get(name) for row in rows]
+            added[name] = _structs(results) if any(results) else pa.nulls(len(rows), self.type)
+        if self.source.error_field:
+            added[self.source.error_field] = pa.array([row.error for row in rows], pa.string())
+        return added
 
 
 class File(FileWriter):
@@ -30,11 +48,9 @@ class File(FileWriter):
     Parts survive a kill, and let a field of a pipe's JSON Lines first appear on any line.
     """
 
-    def __init__(
-        self, name: str, resume: bool, error_field: str | None, source: Input, blank: Any
-    ) -> None:
-        self.source, self.result_type = source, _structs([blank]).type
-        self.path, self.error_field = Path(os.path.realpath(name)), error_field
+    def __init__(self, name: str, resume: bool, source: Input, blank: Any) -> None:
+        self.source, self.results = source, ResultColumns(source, blank)
+        self.path = Path(os.path.realpath(name))
         self.place = Path(f"{self.path}.parts")
         self.unfinished = self.place / "unfinished"
         self.parts = sorted(self.place.glob("*.part")) if resume else []
@@ -55,7 +71,7 @@ class File(FileWriter):
         return (row.fields for part in list(self.parts) for row in parquet_rows(part))
 
     def begin(self, record: Record) -> None:
-        self.metadata = {_FORMAT: b"1", _RECORD: json.dumps(record).encode()}
+        self.metadata = {_FORMAT: b"1", RECORD: json.dumps(record).encode()}
         if not self.parts and any(self.place.glob("*.part")):
             set_aside(self.place)
         self.place.mkdir(exist_ok=True)
@@ -65,15 +81,7 @@ class File(FileWriter):
             self._keep()
 
     def write(self, rows: Sequence[Row]) -> None:
-        table = self.columns.table(rows)
-        added = {}
-        for name in dict.fromkeys(name for row in rows for name in row.items):
-            results = [row.results.get(name) for row in rows]
-            added[name] = (
-                _structs(results) if any(results) else pa.nulls(len(rows), self.result_type)
-            )
-        if self.error_field:
-            added[self.error_field] = pa.array([row.error for row in rows], pa.string())
+        table, added = self.columns.table(rows), self.results.of(rows)
         self.result_columns.update(added)
         table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
         try:
@@ -105,9 +113,7 @@ class File(FileWriter):
     def _schema_without_rows(self) -> pa.Schema:
         """Return the columns that rows would have had, so that shards can be read together."""
         own = schema_of(self.source.files[0]) or pa.schema([])
-        row = self.source.with_items(Row("", dict.fromkeys(own.names, "a")))
-        added = dict.fromkeys(row.items, self.result_type)
-        added |= {self.error_field: pa.string()} if self.error_field else {}
+        added = {name: column.type for name, column in self.results.of([], own).items()}
         return pa.schema([*(column for column in own if column.name not in added), *added.items()])
 
     def _encodings(self) -> dict[str, Any]:
@@ -130,7 +136,7 @@ def schema_of(file: files.File) -> pa.Schema | None:
 
 
 def record_in(schema: pa.Schema | None) -> Record | None:
-    return json.loads(((schema is not None and schema.metadata) or {}).get(_RECORD, "null"))
+    return json.loads(((schema is not None and schema.metadata) or {}).get(RECORD, "null"))
 
 
 def _has_rows(path: Path) -> bool:

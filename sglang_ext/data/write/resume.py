@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from sglang_ext.api.errors import Code
 from sglang_ext.api.results import ARRAYS
 from sglang_ext.data.read import Input
+from sglang_ext.data.results import token_count
 from sglang_ext.data.rows import Fields, Row
 from sglang_ext.data.write import jsonl
 from sglang_ext.data.write.writer import FileWriter, Record
@@ -19,6 +21,10 @@ from sglang_ext.data.write.writer import FileWriter, Record
 # It rises with each change to a row's tokens or contexts. A record of 0.1.0 has none.
 RULES = 2
 _MOST_KINDS = 1024
+# What holds for a record that was written before these flags existed.
+_LATER_OPTIONS = dict.fromkeys(["--template", "--choices", "--choices-field", "--max-tokens"]) | {
+    "--chat": False, "--no-arrays": False,
+}  # fmt: skip
 
 
 def as_flags(*options: Any) -> dict[str, Any]:
@@ -27,8 +33,13 @@ def as_flags(*options: Any) -> dict[str, Any]:
     return json.loads(json.dumps({_flag(name): value for name, value in fields}))
 
 
+def new_record(run: Record) -> Record:
+    return {"format": 1, "version": version("sglang-ext"), **run, "rules": RULES}
+
+
 def check_options(record: Record | None, options: dict[str, Any]) -> None:
-    for flag, earlier in record["options"].items() if record else ():
+    stored = record["options"] if record else {}
+    for flag, earlier in (_LATER_OPTIONS | stored).items() if stored else ():
         if (now := options.get(flag, earlier)) != earlier:
             raise ValueError(
                 f"--resume: the output was scored with another {flag}: {earlier}, and not {now}"
@@ -105,7 +116,7 @@ def _kind(row: Row) -> Hashable:
             return bool(value), value[:1] in "<[", "RXhpZg" in value[:99]
         return value if isinstance(value, int) else value is None
 
-    lengths = tuple(len(result.token_ids).bit_length() for result in row.results.values())
+    lengths = tuple(token_count(result).bit_length() for result in row.results.values())
     return tuple(row.columns), lengths, form(row.items)
 
 
@@ -134,7 +145,7 @@ def _other_option(result: Any, item: Fields, asked: Fields) -> str | None:
     """Return a field of the call that the stored arrays contradict. This needs no record."""
     for name, (_, _, option) in ARRAYS.items():
         if option in asked and option not in item:
-            array, wanted = getattr(result, name), asked[option] or 0
+            array, wanted = getattr(result, name, None), asked[option] or 0
             found = 0 if array is None else wanted is True or array.shape[-1]
             if found != (len(wanted) if isinstance(wanted, list) else wanted):
                 return option

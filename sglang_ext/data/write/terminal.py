@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from sglang_ext.api.scoring import is_messages
 from sglang_ext.data.read.messages import text_of
+from sglang_ext.data.results import token_count
 from sglang_ext.data.rows import Row
 from sglang_ext.data.write import jsonl
 from sglang_ext.data.write.writer import Record, Writer, perplexity
@@ -38,10 +39,16 @@ def _table_lines(row: Row) -> Iterator[str]:
     if row.error:
         yield f"{'':29}  {_shown(row.failure)}\n"
     for name, result in row.results.items():
-        tokens, total = len(result.token_ids), result.sum_logprob
-        if is_messages(scored := row.items[name]["continuation"]):
-            scored = text_of(scored[-1])
-        yield f"{tokens:6} {total:10.2f} {perplexity(total, tokens):11.2f}  {_shown(scored)}\n"
+        if choices := row.items[name].get("choices"):
+            yield from map(_line, result.num_tokens, result.sum_logprobs, choices)
+        else:
+            scored = row.items[name]["continuation"]
+            text = text_of(scored[-1]) if is_messages(scored) else scored
+            yield _line(token_count(result), result.sum_logprob, text)
+
+
+def _line(tokens: int, total: float, text: object) -> str:
+    return f"{tokens:6} {total:10.2f} {perplexity(total, tokens):11.2f}  {_shown(text)}\n"
 
 
 def _shown(value: object) -> str:

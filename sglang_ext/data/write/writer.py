@@ -5,6 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import orjson
+
+from sglang_ext.data.read import Input
+from sglang_ext.data.results import token_count
 from sglang_ext.data.rows import Fields, Row
 
 Record = dict[str, Any]  # of a run: what scored its results, and how
@@ -57,7 +61,7 @@ class Totals(Writer):
         results = [result for row in rows for result in row.results.values()]
         self.rows, self.items = self.rows + len(rows), self.items + len(results)
         self.skipped += sum(row.error is not None for row in rows)
-        self.tokens += sum(len(result.token_ids) for result in results)
+        self.tokens += sum(map(token_count, results))
         self.add(results)
 
     def add(self, results: list[Any]) -> None:
@@ -67,13 +71,32 @@ class Totals(Writer):
 class ScoreTotals(Totals):
     greedy, logprob = 0, 0.0
 
+    def __init__(self, source: Input) -> None:
+        self.has_choices = source.layout.has_choices
+        self.why = "for errors" if source.skip_errors else self.why
+
     def add(self, results: list[Any]) -> None:
-        self.greedy += sum(result.is_greedy for result in results)
-        self.logprob += sum(result.sum_logprob for result in results)
+        if self.has_choices:
+            self.logprob += sum(float(result.sum_logprobs.sum()) for result in results)
+        else:
+            self.greedy += sum(result.is_greedy for result in results)
+            self.logprob += sum(result.sum_logprob for result in results)
+
+    def counts(self) -> dict[str, Any]:
+        names = "rows", "skipped", "items", "tokens", "greedy", "logprob"
+        return {name: getattr(self, name) for name in names}
+
+    def merge(self, counts: dict[str, Any]) -> None:
+        vars(self).update({name: own + counts[name] for name, own in self.counts().items()})
+
+    def as_json(self) -> str:
+        summary = {"items": self.items, "tokens": self.tokens, "sum_logprob": self.logprob}
+        loss = perplexity(self.logprob, self.tokens) if self.tokens else None
+        return orjson.dumps(summary | {"perplexity": loss, "skipped": self.skipped}).decode()
 
     def __str__(self) -> str:
         parts = [f"{self.items} items, {self.tokens} tokens"]
-        if self.items:
+        if self.items and not self.has_choices:
             parts += [
                 f"perplexity {perplexity(self.logprob, self.tokens):.3f} per token",
                 f"greedy accuracy {self.greedy / self.items:.4f} ({self.greedy} of {self.items})",

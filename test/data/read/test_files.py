@@ -13,6 +13,7 @@ import os
 import sys
 import zipfile
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -261,3 +262,37 @@ def test_a_line_that_is_read_in_pieces(tmp_path):
         "a.csv": "text\n{text}\nb\n".format(**rows[0]),
     }.items():
         assert fields(tmp_path / name, data.encode()) == rows
+
+
+def texts_in(*arguments):
+    flags.add_score(parser := argparse.ArgumentParser())
+    rows = flags.input_of(parser.parse_args(list(map(str, arguments)))).read()
+    return [row.error or row.fields["text"] for row in rows]
+
+
+@pytest.mark.parametrize("form", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_arrow_files(tmp_path, form):
+    table, path = pa.table({"text": list(map(str, range(200)))}), tmp_path / "a.arrow"
+    with form(path, table.schema) as file:
+        file.write_table(table, 150)
+    assert texts_in(path) == table["text"].to_pylist()
+    path.write_bytes(path.read_bytes()[:-100])
+    assert not texts_in(path)[-1].isdecimal()
+
+
+def test_folders_of_save_to_disk(tmp_path):
+    sets = {
+        name: datasets.Dataset.from_dict({"text": [name, "b", "c"]}) for name in ("train", "test")
+    }
+    datasets.DatasetDict(sets).save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "cached"})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    assert (
+        texts_in(tmp_path, "--split=train") == texts_in(tmp_path / "train") == ["train", "b", "c"]
+    )
+    assert texts_in(f"file://{tmp_path}", "--split=test", "--limit=2") == ["test", "b"]
+    for arguments in [], ["--split=dev"]:
+        with pytest.raises(ValueError, match="needs a --split, one of: train, test"):
+            texts_in(tmp_path, *arguments)
+    with pytest.raises(ValueError, match="--split needs"):
+        texts_in(tmp_path / "train", "--split=train")

@@ -190,3 +190,84 @@ def test_plain_text_is_read_as_any_row_is(row, field):
         choice = layout.choose(known := layout.known(row))
         assert plain == (choice.columns, reading.items(known, choice, layout))
     assert reading.of_plain_text({"id": 1, "Prompt": "q", "chosen": "a", "rejected": "b"}, layout)
+
+
+def choices(context, *texts):
+    return {"choice_score": ({"context": context} if context else {}) | {"choices": list(texts)}}
+
+
+@pytest.mark.parametrize(
+    ("row", "layout", "items"),
+    [
+        ({"q": "x", "text": "a"}, {"template": "{{ q }}:"}, {"score": item("x:", "a")}),
+        ({"prompt": "q", "completion": "a"}, {"template": ""}, {"score": item(None, "a")}),
+        (
+            {"a b": "x", "completion": "a", "system": "s"},
+            {"template": "{{ row['a b'] }}"},
+            {"score": item("x", "a")},
+        ),
+        ({"chosen": "ab", "rejected": "ac"}, {"template": "q"}, pair("q", "ab", "ac")),
+        (
+            {"x": None, "text": "a"},
+            {"template": "{% if x %}{{ x }}{% endif %}q"},
+            {"score": item("q", "a")},
+        ),
+        (
+            {"x": json.dumps([Q]), "text": "a"},
+            {"template": "{{ x }}"},
+            {"score": item(json.dumps([Q]), "a")},
+        ),
+        (
+            {"prompt": "q", "completion": "a", "system": "s"},
+            {"chat": True},
+            {"score": item([SYSTEM, Q], "a")},
+        ),
+        ({"question": "q"}, {"choices": ' a,"b,c"'}, choices("q", " a", "b,c")),
+        ({"text": "q"}, {"choices": ["a"], "chat": True}, choices([Q], "a")),
+        ({"messages": [Q]}, {"choices": "a,b"}, choices([Q], "a", "b")),
+        ({"prompt": "q", "x": '["a", "b"]'}, {"choices_field": "x"}, choices("q", "a", "b")),
+        ({"X": "['a', 'b']"}, {"choices_field": "x", "template": ""}, choices(None, "a", "b")),
+    ],
+)
+def test_templates_chat_and_choices(row, layout, items):
+    found = line(row, **layout)
+    assert (found.error, found.items) == (None, items)
+
+
+@given(st.text("{}%#\"' x7*\n", max_size=20))
+def test_a_cells_text_stays_text(cell):
+    found = line({"x": cell, "text": "a"}, template="<{{ x }}>")
+    assert found.items["score"]["context"] == f"<{cell}>"
+
+
+@pytest.mark.parametrize(
+    ("row", "layout", "cause"),
+    [
+        ({"text": "a"}, {"template": "{{ q }}"}, "'q' is undefined; the columns are: text"),
+        ({"text": "a", "q": None}, {"template": "{{ q }}"}, "would write a null"),
+        ({"text": "a"}, {"template": "{{ text.__class__.__mro__ }}"}, "unsafe"),
+        ({"text": "a"}, {"template": "{{ 1 / 0 }}"}, "division by zero"),
+        ({"text": "a"}, {"chat": True}, "--chat needs a context"),
+        ({"id": 1}, {"choices": "a,b"}, "has no context for its choices"),
+        ({"prompt": "q"}, {"choices_field": "x"}, 'has no "x"'),
+        ({"prompt": "q", "x": [1, 2]}, {"choices_field": "x"}, "must be a list of texts"),
+        ({"prompt": "q", "x": "['a' 'b']"}, {"choices_field": "x"}, "must be a list of texts"),
+    ],
+)
+def test_a_row_that_fits_no_template_or_choices(row, layout, cause):
+    assert cause in line(row, **layout).error
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [
+        ({"template": "judge.jinja"}, "no file is named"),
+        ({"template": "{{ a"}, "--template: line 1"),
+        ({"template": "a", "context_field": "b"}, "at most one"),
+        ({"choices": "a,,b"}, "none of them empty"),
+        ({"choices": "a", "field": "b"}, "at most one"),
+    ],
+)
+def test_options_that_fit_no_row(layout, cause):
+    with pytest.raises(ValueError, match=cause):
+        Layout(**layout)

@@ -134,11 +134,16 @@ def test_compare_equals_transformers(server, encode):
     teacher, student = map(np.concatenate, zip(*(both([EOS], ids) for ids in rows), strict=True))
     ids, each = np.concatenate(rows), kl(teacher, student)
     assert (found["tokens"], found["exact"]) == (len(ids), True)
-    assert list(found["kl"]) == ["mean", "median", "p99", "max"]
-    close(list(found["kl"].values()), [each.mean(), *np.quantile(each, [0.5, 0.99, 1])])
+    close(
+        [found["kl"][key] for key in ("mean", "median", "p99", "max")],
+        [each.mean(), *np.quantile(each, [0.5, 0.99, 1])],
+    )
     close(found["top1_agreement"], (teacher.argmax(1) == student.argmax(1)).mean())
     close(np.log(found["perplexity"]), [-pick(model, ids).mean() for model in (teacher, student)])
-    assert f"mean {each.mean():.4g}, median" in (ROOT / "docs/compare.md").read_text()
+    assert (
+        f"mean {each.mean():.4g} ± {found['kl']['stderr']:.2g},"
+        in (ROOT / "docs/compare.md").read_text()
+    )
 
     same = json.loads(output_of(COMMAND, "compare", server.url, server.url, *files))
     assert same["kl"]["max"] < 1e-6 and same["top1_agreement"] == 1 and same["exact"]

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 import transformers
 from support.checkpoints import llama2_tokenizer, tiny_llama, tiny_tokenizer
-from support.files import load, save, snapshot
+from support.files import load, opened, save, snapshot
 from support.harness import COMMAND, GPU, TOLERANCE, output_of, serve, server_flags
 from support.proxy import proxy
 from support.scored import close, pick, random_ids, reference
@@ -85,8 +85,21 @@ def test_two_named_models_run_one_after_the_other(tiny, narrow, tmp_path):
     found = json.loads(output_of(*command, stdin=text, starts=2))
     each = check_output(f"{tmp_path}/out.parquet", (tiny, narrow))
     assert (found["exact"], found["tokens"]) == (True, len(each))
-    assert list(found["kl"].values()) == pytest.approx(
+    assert [found["kl"][key] for key in ("mean", "median", "p99", "max")] == pytest.approx(
         [each.mean(), *np.quantile(each, [0.5, 0.99, 1])]
+    )
+    results = [row["comparison"] for row in load(f"{tmp_path}/out.parquet")]
+    kl, p, q = (
+        [np.array(x[key]) for x in results]
+        for key in ("kl", "reference_logprobs", "other_logprobs")
+    )
+    for name, items in ("kl", kl), ("log_perplexity_ratio", list(map(np.subtract, p, q))):
+        mean = np.concatenate(items).mean()
+        error = np.std([(x - mean).sum() for x in items], ddof=1) * len(items) ** 0.5 / len(each)
+        assert [found[name]["mean"], found[name]["stderr"]] == pytest.approx([mean, error])
+    change = np.exp(np.concatenate(q)) - np.exp(np.concatenate(p))
+    assert found["delta_p"] == pytest.approx(
+        {"mean": change.mean(), "rms": np.mean(change**2) ** 0.5}
     )
 
 
@@ -132,10 +145,35 @@ def test_pairs_long_rows_bad_rows_and_the_page(run, urls, tiny, narrow):
     page = Path("page.html").read_text()
     assert "<b>" not in page and "Divergence on in.jsonl" in page
     shades, notes = zip(
-        *re.findall(r'token s(\d+)[^"]*" data-note="KL (\S+)', page)[:3], strict=True
+        *re.findall(r'token s(\d+)[^"]*" data-note="KL (\S+)', page.split("</aside>")[1])[:3],
+        strict=True,
     )
     close(list(map(float, notes)), pair["chosen_comparison"]["kl"][:3], 0.06)
     assert list(map(int, shades)) == [min(12, int(3 * np.log10(float(n)) + 10)) for n in notes]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_begins_with_an_overview_and_has_a_limit(run, urls, monkeypatch):
+    monkeypatch.setattr("sglang_ext.cli.compare.html._ITEM_BYTES", 60_000)
+    monkeypatch.setattr("sglang_ext.cli.compare.html.KlPage.most_tokens", 8)
+    save("in.jsonl", [row | {"id": f"<i>{row['id']}"} for row in ROWS])
+    printed = run(*urls[:2], "in.jsonl", "--output", "out.jsonl", "--html", "page.html").out
+    kl = [row["comparison"]["kl"] for row in load("out.jsonl")]
+    assert 60_000 < Path("page.html").stat().st_size < 90_000
+    with opened("page.html") as page:
+        assert page.locator("header + aside .summary").inner_text() == printed.strip()
+        counts = list(map(int, page.locator(".histogram .number").all_inner_texts()))
+        edges = [0, *np.logspace(-3, 2 / 3, 12), np.inf]
+        assert counts == np.histogram(np.concatenate(kl), edges)[0].tolist()
+        worst = sorted(((value, n) for n, item in enumerate(kl) for value in item), reverse=True)
+        places = [f"Item {n + 1} · id <i>{n}" for _, n in worst[:20]]
+        assert (
+            page.locator(".worst th").all_inner_texts() == places and not page.locator("i").count()
+        )
+        shown = page.locator("section").count()
+        assert f"the first {shown} of 100 items" in page.locator(".cut").inner_text()
+        longest = page.locator("section").nth(6)
+        assert "first 8 are" in longest.inner_text() and longest.locator(".token").count() <= 8
 
 
 def test_unequal_tokenizers_are_an_error_before_any_model_loads(run, urls, tiny, tmp_path):
@@ -174,9 +212,9 @@ def test_a_comparison_resumes(run, urls, tiny, narrow, output, k):
     with proxy(urls[1]) as relay:
         found = json.loads(run(urls[0], relay.url, *arguments[2:], *again, "--html=page.html").out)
     calls = [json.loads(call) for call in relay.calls]
-    assert sum(len(call["items"]) for call in calls if call.get("on_error")) == 70 + (
-        8 if GPU else 1
-    )
+    assert sum(
+        len(call["items"]) for call in calls if call.get("on_error") and "tokenize_only" not in call
+    ) == 70 + (8 if GPU else 1)
     check_output(output, (tiny, narrow), k)
     assert Path("page.html").read_text().count("<section>") == 100
     for summary in found, json.loads(run(*arguments, *again).out):

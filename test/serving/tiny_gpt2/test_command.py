@@ -17,8 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
-from playwright.sync_api import sync_playwright
-from support.files import load, save
+from support.files import load, opened, save
 from support.harness import GPU, TOLERANCE
 from support.scored import check_arrays, close, pick, random_ids, reference
 
@@ -252,11 +251,7 @@ def test_the_page_in_a_browser(run, model, encode):
     pair = {"context": "<b>The capital of France is ", "continuation": "Paris"}
     save("<i>.jsonl", [*({"text": text} for text in texts), pair])
     summary = run("<i>.jsonl --html page.html --output out.jsonl").splitlines()[-1].strip()
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        page = browser.new_page(viewport={"width": 900, "height": 600})
-        page.goto(Path("page.html").resolve().as_uri())
+    with opened("page.html") as page:
         assert page.title() == "Logprobs of <i>.jsonl"
         assert page.locator("script, img, b, i").count() == 0
         assert page.locator(".text").all_text_contents() == [*texts, "".join(pair.values())]

@@ -81,7 +81,8 @@ class ItemEncoder:
             most = (
                 _MOST_CHAT_BYTES if list in map(type, (context, continuation)) else MAX_TEXT_BYTES
             )
-            most = max(most, self.most_bytes) if request.tokenize_only else self.most_bytes
+            may_be_long = request.tokenize_only or request.max_tokens
+            most = max(most, self.most_bytes) if may_be_long else self.most_bytes
             self._check_size(most, context, continuation, *filter(None, options))
             if type(continuation) is list:
                 before_turns = context if type(context) is list else []

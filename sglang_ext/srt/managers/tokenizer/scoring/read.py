@@ -75,7 +75,7 @@ def _read_items(call: Call, encoder: ItemEncoder) -> tuple[np.ndarray, list[int]
     limit, ids = LengthLimit.of(encoder.manager), array("q")
     lengths, counts, total, negatives = list[int](), [], 0, 0
     for index, given in enumerate(call.options.items):
-        if own := _append_plain_ids(ids, given, limit.tokens):
+        if not call.options.max_tokens and (own := _append_plain_ids(ids, given, limit.tokens)):
             total += own[0] + own[1]
         else:
             runs, length = _read_item(call, index, encoder, limit)
@@ -118,8 +118,10 @@ def _read_item(
         length = sum(map(len, runs))
         if not len(runs[1]):
             raise ItemError("is empty, and needs at least 1 token", Code.EMPTY, "continuation")
+        if options.max_tokens:
+            runs = _first(options.max_tokens, runs, images)
         if length > limit.tokens and not options.tokenize_only:
-            limit.check(length)
+            limit.check(sum(map(len, runs)))
         if images:
             call.images[index] = _checked_images(images, runs, options, encoder.manager)
         if item is not PLAIN_ITEM and not options.tokenize_only:
@@ -128,6 +130,18 @@ def _read_item(
         call.fail(index, error if isinstance(error, ItemError) else ItemError(str(error)))
         runs = _STAND_IN
     return runs, length
+
+
+def _first(count: int, runs: Runs, images: Images | None) -> Runs:
+    """Return the runs up to the scored token of this number."""
+    for index in range(1, len(runs), 2):
+        if count <= len(runs[index]):
+            runs = [*runs[:index], runs[index][:count]]
+            break
+        count -= len(runs[index])
+    if images and images.end > sum(map(len, runs)):
+        raise ItemError("max_tokens would cut off an image")
+    return runs
 
 
 def _checked_images(
