@@ -1,6 +1,7 @@
 """`sglang-ext doctor`: what is installed and hooked, and how a model or a server will score."""
 
 import argparse
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -64,7 +65,8 @@ def _server(url: str, api_key: str | None) -> None:
     except ValueError as error:
         refusal = error
     print(f"{url} has the plugin" + (f", and refuses scoring: {refusal}" if refusal else ""))
-    _features(Client(url, api_key, retries=0))
+    with suppress(ValueError):  # an embedding server refuses this call too
+        _features(Client(url, api_key, retries=0))
 
 
 def _features(client: Client) -> None:
