@@ -37,7 +37,8 @@ def run(args: argparse.Namespace) -> None:
         print("head: give --model or --url")
         return
     with started(args.model, args.verbose) as engine:
-        _features(Client(engine))
+        info = Client(engine).server_info()
+    _features(info)
 
 
 def _hooks() -> None:
@@ -66,9 +67,9 @@ def _server(url: str, api_key: str | None) -> None:
         refusal = error
     print(f"{url} has the plugin" + (f", and refuses scoring: {refusal}" if refusal else ""))
     with suppress(ValueError):  # an embedding server refuses this call too
-        _features(Client(url, api_key, retries=0))
+        _features(Client(url, api_key, retries=0).server_info())
 
 
-def _features(client: Client) -> None:
-    for name, value in client.server_info()["features"].items():
+def _features(info: dict[str, Any]) -> None:
+    for name, value in info["features"].items():
         print(f"{name}: {value}")

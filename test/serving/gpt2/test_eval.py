@@ -244,7 +244,9 @@ def test_guidance_scale_in_generation(server, ours, encode):
 def test_our_keys_travel_where_a_router_keeps_them(server):
     asked = requests(*[("Monday,", {"max_gen_toks": n}) for n in (2, 3, 2)])
     with proxy(server.url) as relay:
-        first, longer, again = SGLangExtLM(url=relay.url, guidance_scale=3).generate_until(asked)
+        model = SGLangExtLM(url=relay.url, guidance_scale=3)
+        relay.calls.clear()
+        first, longer, again = model.generate_until(asked)
     assert first == again != longer and longer.startswith(first)
     for call in map(json.loads, relay.calls):
         assert call["session_params"] == {"custom_params": {"guidance_scale": 3}}
@@ -258,7 +260,8 @@ def test_a_request_whose_logprobs_are_not_finite_is_named(server):
         return json.dumps(json.loads(reply) | {"results": [{"error": error}]}).encode()
 
     with proxy(server.url) as relay:
+        model = SGLangExtLM(url=relay.url)
         relay.intercept = lambda *_: spoil
         with pytest.raises(ValueError, match="document 1: not finite"):
-            SGLangExtLM(url=relay.url).loglikelihood_rolling(requests(("Short.",)))
-        assert json.loads(relay.calls[0])["on_error"] == "skip"
+            model.loglikelihood_rolling(requests(("Short.",)))
+        assert json.loads(relay.calls[-1])["on_error"] == "skip"
