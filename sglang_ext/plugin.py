@@ -80,7 +80,7 @@ def _register_features() -> None:
 
 
 def served_hooks(table: Mapping[str, str]) -> dict[str, str]:
-    """Return the table less the routes that SGLang turns off when their packages are missing."""
+    """Return the table less the parts that SGLang does without when their packages are missing."""
     kept = dict(table)
     for module in targets.OPTIONAL_MODULES:
         try:

@@ -148,11 +148,16 @@ def test_only_a_plain_head_is_fused():
         assert not is_fusable(processor(LogitsProcessor), head)
 
 
-def test_a_route_that_sglang_cannot_import_is_not_hooked(monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "hooks"),
+    [
+        ("entrypoints.openai.serving_responses", {"handle_responses", "response_logprobs"}),
+        ("speculative.ngram_worker", {"share_ngrams"}),
+    ],
+)
+def test_a_part_that_sglang_cannot_import_is_not_hooked(monkeypatch, module, hooks):
+    hooked_sources.prepare_platform()
     assert plugin.served_hooks(api.FEATURE_HOOKS) == api.FEATURE_HOOKS
-    monkeypatch.setitem(sys.modules, "sglang.srt.entrypoints.openai.serving_responses", None)
+    monkeypatch.setitem(sys.modules, f"sglang.srt.{module}", None)
     left_out = api.FEATURE_HOOKS.items() - plugin.served_hooks(api.FEATURE_HOOKS).items()
-    assert {hook.split(".")[-1] for _, hook in left_out} == {
-        "handle_responses",
-        "response_logprobs",
-    }
+    assert {hook.split(".")[-1] for _, hook in left_out} == hooks

@@ -25,7 +25,7 @@ class Client:
 
     same_model: bool = False
     model: Json | None = None
-    _server: Json | None = None
+    _about: Json | None = None
 
     def __init__(self, target: Any, api_key: str | None = None, retries: int = RETRIES) -> None:
         self.backend = (
@@ -57,7 +57,7 @@ class Client:
         return self.backend.run(self._call(_PROBE))
 
     def server_info(self) -> Json:
-        return self.backend.run(self._server_info())
+        return self.backend.run(self._ask_about())["server"]
 
     def decode(self, rows: list[list[int]]) -> list[str]:
         items = [{"context": [0], "continuation": row} for row in rows]
@@ -70,8 +70,9 @@ class Client:
 
     async def windows(self, stride: int | None, window: int | None) -> Windows | None:
         if stride is not None:
-            length = _window((await self._server_info())["context_len"], window, "window")
-            return Windows(length, stride, (await self._call(_PROBE))["vocabulary"]["bos"])
+            about = await self._ask_about()
+            length = _window(about["server"]["context_len"], window, "window")
+            return Windows(length, stride, about["vocabulary"]["bos"])
         if window is not None:
             raise ValueError("window needs stride")
         return None
@@ -108,10 +109,10 @@ class Client:
         results = await self.send(items[:half], fields, first)
         return results + await self.send(items[half:], fields, first + half)
 
-    async def _server_info(self) -> Json:
-        if self._server is None:
-            self._server = (await self._call(_PROBE | {"return_server_info": True}))["server"]
-        return self._server
+    async def _ask_about(self) -> Json:
+        if self._about is None:
+            self._about = await self._call(_PROBE | {"return_server_info": True})
+        return self._about
 
     async def _call(self, body: Json) -> Json:
         reply = await self.backend.score(body)

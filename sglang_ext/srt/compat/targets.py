@@ -105,7 +105,7 @@ FEATURE_HOOKS = {
 }
 
 # SGLang serves without these, if it cannot import them.
-OPTIONAL_MODULES = (_RESPONSES,)
+OPTIONAL_MODULES = _RESPONSES, "srt.speculative.ngram_worker"
 
 # On the CPU platform only. These hooks are under `sglang_ext.platform`.
 PLATFORM_HOOKS = {
