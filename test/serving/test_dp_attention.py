@@ -5,11 +5,12 @@ import torch
 from support.budgeted import check_budgets_by_ids
 from support.checkpoints import tiny_llama
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
-from support.harness import RETRACT, only_models, serve
+from support.harness import BEFORE_1_0, RETRACT, only_models, serve
 from support.scored import check_mixed
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
-FLAGS = "--tp-size 2 --dp-size 2 --enable-dp-attention --reasoning-parser qwen3"
+RANKS = "--dp-size 2 --enable-dp-attention" if BEFORE_1_0 else "--attn-dp-size 2"
+FLAGS = f"--tp-size 2 {RANKS} --reasoning-parser qwen3"
 
 
 @pytest.mark.parametrize(
