@@ -9,7 +9,7 @@ from openai import OpenAI
 from scipy.special import log_softmax
 from support.budgeted import budgeted, check_budgeted
 from support.guided import check_guided, generated, guided, guided_rows
-from support.harness import generation
+from support.harness import BEFORE_1_0, generation
 from support.scored import arrays_of, close, pick
 
 PROMPT, NEGATIVE = "The dragon flew over Paris, and", "The weather today"
@@ -63,12 +63,14 @@ def test_a_stream_with_a_stop_shows_one_sequence(server, model, ids):
     server.flush()
 
 
+@pytest.mark.each_release
 def test_penalties_follow_the_mix(server, model, ids):
     reply = server.generate(**guided(*ids, 3, 10, sampling={"repetition_penalty": 0.4}))
     output = reply["output_ids"]
     rows = guided_rows(model, *ids, output, 3, normalized=False)
     for n, row in enumerate(rows):
-        seen = [ids[0][-1], *output][:n]  # under overlap, SGLang's penalties lag by one token
+        # Under overlap, the penalties of SGLang 0.5.23 lag by one token.
+        seen = ([ids[0][-1], *output] if BEFORE_1_0 else output)[:n]
         row[seen] = np.where(row[seen] < 0, row[seen] * 0.4, row[seen] / 0.4)
     found = arrays_of(reply, "output")["logprobs"]
     close(found, log_softmax(rows, 1).max(1), 5e-3)  # the scale multiplies float32's rounding

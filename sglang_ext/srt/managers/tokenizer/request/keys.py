@@ -78,8 +78,10 @@ def gather(
         "in chat_template_kwargs": body.get("chat_template_kwargs"),
     }
     keys = merge(custom, {place: ours(given) for place, given in places.items()})
-    if (messages := keys.get("negative_messages")) is None or chat is None:
+    if (messages := keys.get("negative_messages")) is None:
         return keys
+    if chat is None:
+        raise ValueError("negative_messages belongs at the top level of a chat request")
     if keys.get("negative_prompt") is not None or keys.get("negative_prompt_ids") is not None:
         raise ValueError(
             "give at most one of negative_prompt, negative_prompt_ids and negative_messages"
