@@ -9,6 +9,7 @@ from support.harness import GPU, RETRACT, TOLERANCE, only_models, run_program, s
 from support.packed import check_bulk, check_guided_bulk, check_neighbours, computed_for, questions
 from support.scored import check_hidden_states, check_mixed
 
+pytestmark = pytest.mark.each_release
 FLAGS = "--reasoning-parser qwen3 --chunked-prefill-size 640"
 MODELS = only_models("qwen3_5", "qwen3_5_mtp")
 PACKED = not GPU
@@ -26,14 +27,12 @@ def server(model):
         server.flush()  # SGLang stops here if a KV slot or a state has not come back
 
 
-@pytest.mark.each_release
 def test_generation(server, model):
     check_mixed(server, model, count=14, new=12)
     assert check_mixed_pairs(server, model, count=12, new=12, exact=False) > 0
     check_budgets_by_ids(server, model)
 
 
-@pytest.mark.each_release
 def test_scoring(server, model):
     check_guided_scoring(server, model)
     check_bulk(server, model, PACKED, longest=120)
@@ -47,7 +46,6 @@ def test_a_short_soak(server):
     assert "Every check holds" in run_program("scripts/soak.py", flags)
 
 
-@pytest.mark.each_release
 @pytest.mark.skipif(GPU, reason="SGLang saves a state there only at multiples of 64")
 @pytest.mark.parametrize(
     ("items", "least", "more"),
@@ -69,7 +67,6 @@ def test_packs_without_a_prefix_cache(model):
         check_mixed(server, model, count=7, new=6)
 
 
-@pytest.mark.each_release
 def test_every_feature_with_its_mtp_draft(tmp_path):
     model = add_mtp(tiny_qwen3_5(tmp_path))
     flags = f"{FLAGS} --speculative-algorithm NEXTN {CHAIN} --max-mamba-cache-size 48"

@@ -1,4 +1,4 @@
-"""The script for LAMBADA."""
+"""The script for LAMBADA, and the docs' figures."""
 
 import math
 import os
@@ -37,7 +37,6 @@ def test_the_script_equals_transformers(server, encode, tmp_path):
 
 @pytest.mark.skipif(not LAMBADA.exists(), reason="set LAMBADA to the path of lambada_test.jsonl")
 def test_lambada(server):
-    """The expected figures are those of transformers."""
-    plain, guided = (measure(server.url, LAMBADA, scale, count=40) for scale in (1, 1.5))
-    assert (plain["right"], guided["right"]) == (16, 20)
-    assert plain["perplexity"] == pytest.approx(38.819, abs=2e-3)
+    plain, guided = (measure(server.url, LAMBADA, scale, count=200) for scale in (1, 1.5))
+    assert (plain["right"], guided["right"]) == (74, 94)
+    assert plain["perplexity"] == pytest.approx(35.736, abs=2e-3)
