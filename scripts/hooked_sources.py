@@ -9,8 +9,6 @@ import inspect
 import json
 from pathlib import Path
 
-from sglang.srt.platforms import current_platform
-
 from sglang_ext import plugin
 from sglang_ext.srt import compat
 from sglang_ext.srt.compat import api, targets
@@ -18,15 +16,9 @@ from sglang_ext.srt.compat import api, targets
 RECORDS = Path(__file__).parents[1] / "test" / "hooked_sources"
 
 
-def prepare_platform() -> None:
-    """On the CPU, some hooked modules cannot be imported before this."""
-    if hasattr(current_platform, "prepare_sglang"):
-        current_platform.prepare_sglang()
-
-
 def digests() -> dict[str, str]:
     """For each target, a digest of its parameters and one of its source."""
-    prepare_platform()
+    plugin.prepare_platform()
     found = {}
     for target in sorted(api.FEATURE_HOOKS | targets.PLATFORM_HOOKS):
         function = inspect.unwrap(getattr(*plugin.locate(target)))

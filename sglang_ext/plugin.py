@@ -44,12 +44,18 @@ def _stand_aside(problem: str) -> None:
         logger.warning("%s The plugin is off, and a request with its keys is refused.", problem)
 
 
-def _register_platform() -> None:
+def prepare_platform() -> bool:
+    """Return whether the platform is ours. Some hooked modules need this before their import."""
     from sglang.srt.platforms import current_platform
 
-    if type(current_platform).__module__ != "sglang_ext.platform.cpu":
+    if is_ours := type(current_platform).__module__ == "sglang_ext.platform.cpu":
+        current_platform.prepare_sglang()
+    return is_ours
+
+
+def _register_platform() -> None:
+    if not prepare_platform():
         return
-    current_platform.prepare_sglang()
     apply_hooks(targets.PLATFORM_HOOKS, "sglang_ext.platform")
     for target, function in targets.PLATFORM_FUNCTIONS.items():
         setattr(*locate(target), pkgutil.resolve_name(f"sglang_ext.platform.{function}"))

@@ -156,7 +156,7 @@ def test_only_a_plain_head_is_fused():
     ],
 )
 def test_a_part_that_sglang_cannot_import_is_not_hooked(monkeypatch, module, hooks):
-    hooked_sources.prepare_platform()
+    plugin.prepare_platform()
     assert plugin.served_hooks(api.FEATURE_HOOKS) == api.FEATURE_HOOKS
     monkeypatch.setitem(sys.modules, f"sglang.srt.{module}", None)
     left_out = api.FEATURE_HOOKS.items() - plugin.served_hooks(api.FEATURE_HOOKS).items()

@@ -8,6 +8,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationError
 
 PRIVATE_PREFIX = "_ext_"
+MISPLACED_MESSAGES = "negative_messages belongs at the top level of a chat request"
 DIFFUSION_KEYS = frozenset(
     {
         "remasking_strategy", "denoising_steps", "dynamic_threshold", "eb_threshold",
@@ -120,7 +121,7 @@ def parse_keys(custom_params: Mapping[str, Any] | None) -> Params:
         elif isinstance(key, str) and key.startswith(PRIVATE_PREFIX):
             raise ValueError(f"{key!a} is private to sglang-ext")
     if "negative_messages" in ours:
-        raise ValueError("negative_messages belongs at the top level of a chat request")
+        raise ValueError(MISPLACED_MESSAGES)
     try:
         return Params.model_validate(ours) if ours else DEFAULTS
     except ValidationError as error:

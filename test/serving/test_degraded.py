@@ -87,7 +87,6 @@ def test_half_precision_does_not_hide_a_small_step_of_training(tiny, tmp_path, m
     train(1)
     save("in.jsonl", rows[:2])
     with serve(model, "--dtype bfloat16 --admin-api-key admin") as server:
-        server.http.headers["Authorization"] = "Bearer admin"
         assert score("--url", server.url).returncode == 0
         save("in.jsonl", rows), train(1.01)
         server.post("/update_weights_from_disk", model_path=model)

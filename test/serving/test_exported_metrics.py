@@ -51,7 +51,6 @@ def test_exported_metrics_and_the_log_hold_arrays_and_lists(tiny, tmp_path, tmp_
     flags = f"--export-metrics-to-file --export-metrics-to-file-dir {tmp_path}"
     flags += " --log-requests --log-requests-level 3 --admin-api-key admin --enable-metrics"
     with serve(tiny, f"--skip-tokenizer-init {flags}") as server:
-        server.http.headers["Authorization"] = "Bearer admin"
         server.post(
             "/configure_logging", dump_requests_folder=str(dumps), dump_requests_threshold=2
         )

@@ -110,7 +110,6 @@ def test_contexts_that_come_back_from_the_hosts_cache(tiny):
 def test_releasing_and_resuming_memory(tiny):
     flags = f"{FLAGS} --enable-memory-saver --enable-weights-cpu-backup --admin-api-key admin"
     with serve(tiny, flags) as server:
-        server.http.headers["Authorization"] = "Bearer admin"
         check_every_feature(server, tiny)
         server.post("/release_memory_occupation")
         server.post("/resume_memory_occupation")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import pkgutil
@@ -230,4 +231,6 @@ def serve(model, flags="", env=None, api_key=None, cold=GPU, module="sglang.laun
     if module.startswith("support."):
         env = env | {"PYTHONPATH": first_on_path(ROOT / "test")}
     with running(module, arguments, lambda log: "ready to roll" in log, env, cold) as log:
-        yield Server(f"http://127.0.0.1:{port}", api_key, log)
+        # SGLang 1.0 lets only an admin pause it or change its weights.
+        key = dict(itertools.pairwise(arguments)).get("--admin-api-key", api_key)
+        yield Server(f"http://127.0.0.1:{port}", key, log)

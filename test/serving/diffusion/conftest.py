@@ -21,6 +21,5 @@ def model(sdar):
 def server(sdar):
     flags = "--dllm-algorithm Remasking --max-total-tokens 240 --admin-api-key admin"
     with serve(sdar[0], flags, DENOISING) as server:
-        server.http.headers["Authorization"] = "Bearer admin"  # SGLang 1.0 pauses for no one else
         yield server
         server.flush()

@@ -21,5 +21,4 @@ def server(model):
     """The model goes by its path, which is the name that an update of its weights restores."""
     flags = "--reasoning-parser qwen3 --admin-api-key admin"
     with serve(model, f"{flags} --max-queued-requests 32 --chunked-prefill-size 256") as server:
-        server.http.headers["Authorization"] = "Bearer admin"
         yield server

@@ -10,7 +10,6 @@ def server(tiny):
     flags += " --prefill-decode-interval 2 --reasoning-parser qwen3 --admin-api-key admin"
     flags += " --enable-custom-logit-processor"
     with serve(tiny, flags, RETRACT) as server:
-        server.http.headers["Authorization"] = "Bearer admin"  # SGLang 1.0 pauses for no one else
         yield server
         server.flush()
 

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from fastapi import Request
 
-from sglang_ext.api.params import PUBLIC_KEYS
+from sglang_ext.api.params import MISPLACED_MESSAGES, PUBLIC_KEYS
 from sglang_ext.srt.compat.api import GenerateReqInput
 from sglang_ext.srt.managers.tokenizer.chats import ChatOptions
 from sglang_ext.srt.managers.tokenizer.encoder import ItemEncoder
@@ -80,8 +80,8 @@ def gather(
     keys = merge(custom, {place: ours(given) for place, given in places.items()})
     if (messages := keys.get("negative_messages")) is None:
         return keys
-    if chat is None:
-        raise ValueError("negative_messages belongs at the top level of a chat request")
+    if chat is None:  # SGLang 1.0 would refuse them before `parse_keys`, and not by name
+        raise ValueError(MISPLACED_MESSAGES)
     if keys.get("negative_prompt") is not None or keys.get("negative_prompt_ids") is not None:
         raise ValueError(
             "give at most one of negative_prompt, negative_prompt_ids and negative_messages"
