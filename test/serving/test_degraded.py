@@ -89,7 +89,7 @@ def test_half_precision_does_not_hide_a_small_step_of_training(tiny, tmp_path, m
     with serve(model, "--dtype bfloat16 --admin-api-key admin") as server:
         assert score("--url", server.url).returncode == 0
         save("in.jsonl", rows), train(1.01)
-        server.post("/update_weights_from_disk", model_path=model)
+        server.update(model)
         assert "from other weights" in score("--url", server.url).stderr
     assert "from other weights" in score(*load, starts=1).stderr
     train(1)

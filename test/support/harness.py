@@ -158,6 +158,12 @@ class Server:
         """It succeeds only once the scheduler is idle, where SGLang stops on a leaked KV slot."""
         self.post("/flush_cache?timeout=30")
 
+    def update(self, model, **fields):
+        """Load weights. SGLang may reply to a request before it is idle, and then cannot flush."""
+        if fields.get("flush_cache", True):
+            self.flush()
+        assert self.post("/update_weights_from_disk", model_path=str(model), **fields)["success"]
+
     def prefilled(self, work):
         """How many tokens the model computes while `work` runs, by the scheduler's own log."""
         self.flush()

@@ -29,8 +29,7 @@ def test_a_result_names_the_weights_that_scored_it(server, model, tmp_path, coun
     items = [{"context": [5 + n], "continuation": random_ids(length, n)} for n in range(count)]
 
     def update(version):
-        body = {"model_path": versions[version], "weight_version": version, "flush_cache": False}
-        assert server.post("/update_weights_from_disk", **body)["success"]
+        server.update(versions[version], weight_version=version, flush_cache=False)
 
     update("old")
     with ThreadPoolExecutor() as pool:
@@ -55,10 +54,10 @@ def test_an_item_that_overflows_spoils_no_other_in_its_pack(server, model, tmp_p
     broken.model.embed_tokens.weight.data[9] = torch.inf
     broken.save_pretrained(tmp_path)
     items = [{"context": [5], "continuation": [n, 6]} for n in range(3, 67)]
-    server.post("/update_weights_from_disk", model_path=str(tmp_path))
+    server.update(tmp_path)
     results = server.post("/v1/logprobs", items=items)["results"]
     skipped = server.post("/v1/logprobs", items=items, on_error="skip")["results"]
-    server.post("/update_weights_from_disk", model_path=model)
+    server.update(model)
     assert [n for n, result in enumerate(skipped) if "error" in result] == [6]
     assert skipped[6]["error"]["code"] == "not_finite"
     assert results.pop(6)["logprobs"][1] is None
@@ -73,10 +72,8 @@ def saved(server, model, tmp_path):
     kept = shutil.copy(f"{model}/model.safetensors", tmp_path)
 
     def update(file=f"{other}/model.safetensors", **fields):
-        if fields.get("flush_cache", True):
-            server.flush()  # waits for the calls that a refused run has left
         os.replace(shutil.copy(file, f"{model}/new"), f"{model}/model.safetensors")
-        assert server.post("/update_weights_from_disk", model_path=model, **fields)["success"]
+        server.update(model, **fields)
 
     update.other, update.kept = other, kept
     yield update
