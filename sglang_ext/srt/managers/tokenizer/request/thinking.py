@@ -98,13 +98,14 @@ class _Markers:
         self.tokenizer, self.vocab_size = manager.tokenizer, manager.model_config.vocab_size
         self.custom_params, self.key, self.encoder = custom_params, key, manager.ext_encoder
         parser = api.get_serving().reasoning_parser
-        self.detector = _detector(parser, manager) if parser and self.tokenizer else None
+        has_parser = parser and self.tokenizer is not None
+        self.detector = _detector(parser, manager) if has_parser else None
 
     def parser_end(self) -> list[int] | None:
         chosen = api.get_request_reasoning_end_token_ids(
             self.custom_params, vocab_size=self.vocab_size
         )
-        return self.detector and (chosen or self.detector.get_think_end_token_ids(self.tokenizer))
+        return self.detector and (chosen or _end_ids(self.detector, self.tokenizer))
 
     def rules(self, params: Params, budget: int) -> Rules:
         start = params.thinking_start or getattr(self.detector, "think_start_token", None)
@@ -127,7 +128,7 @@ class _Markers:
             raise ValueError("thinking_close must contain the end marker")
 
     def _single(self, text: str, name: str) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else []
+        ids = _marker_ids(self.tokenizer, text) if self.tokenizer is not None else []
         if len(ids) != 1:
             raise ValueError(
                 f"{self.key} needs {name} or --reasoning-parser, since this model has no token "
@@ -139,7 +140,7 @@ class _Markers:
         if isinstance(marker, str):
             if self.tokenizer is None:
                 raise ValueError(f"{name}: this server has no tokenizer: send token ids")
-            marker = list(self.tokenizer.encode(marker, add_special_tokens=False))
+            marker = _marker_ids(self.tokenizer, marker)
         if not marker:
             raise ValueError(f"{name}: has no tokens")
         if max(marker) >= self.vocab_size:  # no id is negative, and numpy is slow on so few
@@ -150,6 +151,17 @@ class _Markers:
 @cache
 def _detector(parser: str, manager: TokenizerManager) -> Any:
     return api.ReasoningParser(parser, stream_reasoning=False, tokenizer=manager.tokenizer).detector
+
+
+@cache
+def _end_ids(detector: Any, tokenizer: Any) -> list[int]:
+    return detector.get_think_end_token_ids(tokenizer)
+
+
+@lru_cache(maxsize=256)
+def _marker_ids(tokenizer: Any, text: str) -> list[int]:
+    """Tokenizing its markers would double the time that a request takes here."""
+    return list(tokenizer.encode(text, add_special_tokens=False))
 
 
 def _find(ids: Sequence[int], part: Sequence[int]) -> int:
