@@ -3,9 +3,9 @@
 import pytest
 import torch
 from support.budgeted import check_budgets_by_ids
-from support.checkpoints import tiny_llama
+from support.checkpoints import tiny_llama, tiny_sdar
 from support.guided import check_guided, check_guided_scoring, check_mixed_pairs, guided
-from support.harness import BEFORE_1_0, RETRACT, only_models, serve
+from support.harness import BEFORE_1_0, RETRACT, free_port, only_models, run_python, serve
 from support.scored import check_mixed
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -34,3 +34,12 @@ def test_every_feature(head, tmp_path):
         else:
             call = {"items": [{"context": [5], "continuation": [6]}], "guidance_scale": 2}
             assert "--enable-dp-lm-head" in server.refusal("/v1/logprobs", **call)
+
+
+def test_remasking_is_refused_at_the_start(tmp_path):
+    flags = f"--tp-size 2 {RANKS} --dllm-algorithm Remasking --port {free_port()}".split()
+    run = run_python(
+        "-m", "sglang.launch_server", "--model-path", tiny_sdar(tmp_path)[0], *flags, starts=1
+    )
+    assert run.returncode != 0
+    assert "Remasking cannot run with DP attention" in run.stderr

@@ -5,8 +5,9 @@ import torch
 import transformers
 from support.budgeted import check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
-from support.guided import check_guided_scoring, check_mixed_pairs
-from support.harness import GPU, RETRACT, only_models, serve
+from support.drafts import CHAIN, gemma4_assistant, tally
+from support.guided import check_guided_scoring, check_mixed_pairs, guided
+from support.harness import GPU, RETRACT, generation, only_models, serve
 from support.packed import (
     check_bulk,
     check_guided_bulk,
@@ -15,7 +16,7 @@ from support.packed import (
     questions,
     requests_in,
 )
-from support.scored import check_arrays, check_mixed, reference
+from support.scored import check_arrays, check_mixed, check_reply, reference
 
 SHAPE = {
     "vocab_size": TINY_VOCAB, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2,
@@ -60,6 +61,25 @@ def test_every_feature(kind, tmp_path):
         check_neighbours(server, items := questions(16, root=20, length=20))
         assert computed_for(server, model, items) < 16 * 4 * 43 / 3 or not packed
         computed_for(server, model, questions(2, root=0, length=300, choices=2))
+
+
+@pytest.mark.each_release
+def test_gemma_4_with_its_draft(tmp_path):
+    model = saved(tmp_path / "target", KINDS["layers that share keys"][0]())
+    flags = f"--skip-tokenizer-init --speculative-algorithm NEXTN {CHAIN}"
+    flags += f" --speculative-draft-model-path {gemma4_assistant(tmp_path / 'draft', model)}"
+    env = RETRACT | only_models("gemma4_causal", "gemma4_mtp")
+    with serve(model, flags, env, module="support.any_backend_server") as server:
+        metas = check_mixed(server, model, count=14, new=12)
+        check_budgets_by_ids(server, model)
+        check_bulk(server, model, not GPU, longest=40)
+        run = {"input_ids": [5, 6, 7], "new": 16, "top_logprobs_num": 3}
+        run["custom"] = {"logprob_arrays": True, "return_ranks": True}  # only our kernel has ranks
+        check_reply(model, run, server.generate(**run))
+        assert "FROZEN_KV_MTP" in server.refusal(
+            "/generate", **generation(**guided([5], [6], 2, 4))
+        )
+    assert min(tally(metas)) > 0
 
 
 @pytest.mark.skipif(GPU, reason="such a cache is packed only on the CPU")

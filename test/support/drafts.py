@@ -78,6 +78,22 @@ def add_mtp(target):
     return target
 
 
+def gemma4_assistant(folder, target):
+    """Gemma 4's draft, whose layers do nothing. It proposes the last token again."""
+    theirs = load(target)
+    text = theirs.config.to_dict() | {"num_hidden_layers": 2, "num_kv_shared_layers": 2}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text["layer_types"], width = text["layer_types"][:2], text["hidden_size"]
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=width)
+    model = transformers.Gemma4AssistantForCausalLM(config).requires_grad_(False)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_()
+    model.pre_projection.weight.copy_(torch.eye(width, 2 * width))
+    model.lm_head.weight.copy_(theirs.lm_head.weight)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
 def block_draft(folder, algorithm):
     """A target, and a DFLASH or DSPARK draft whose layer does nothing.
 

@@ -30,7 +30,7 @@ FEATURE_HOOKS = targets.FEATURE_HOOKS | {
 }
 
 # Those whose verification we hook.
-SERVED_DRAFTERS: tuple[str, ...] = ("EAGLE", "EAGLE3", "STANDALONE", "NGRAM")
+BLOCK_DRAFTERS: tuple[str, ...] = ()
 # A `LogitsProcessor` that overrides one of these has arithmetic of its own.
 HEAD_METHODS: tuple[str, ...] = ("_get_logits", "_compute_lm_head", "_copy_logits_to_buffer")
 

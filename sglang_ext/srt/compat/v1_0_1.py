@@ -41,7 +41,7 @@ FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     f"{_RESULTS}._can_emit_before_retire": "scheduler.result.can_emit_early",
 }
 
-SERVED_DRAFTERS: tuple[str, ...] = ("EAGLE", "EAGLE3", "STANDALONE", "NGRAM", "DFLASH", "DSPARK")
+BLOCK_DRAFTERS: tuple[str, ...] = ("DFLASH", "DSPARK")
 HEAD_METHODS: tuple[str, ...] = (
     "_get_logits", "_compute_lm_head", "_copy_logits_to_buffer", "_finish_logits",
 )  # fmt: skip

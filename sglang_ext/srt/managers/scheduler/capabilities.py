@@ -9,6 +9,7 @@ from sglang_ext.srt.compat.api import LogitsProcessor, Scheduler
 from sglang_ext.srt.managers.scheduler.logprobs import own_head
 
 _TREE_DRAFTERS = "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"  # whose drafts a guided pair can share
+_DRAFTERS = *_TREE_DRAFTERS, "FROZEN_KV_MTP", *api.BLOCK_DRAFTERS  # whose verifying we hook
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Capabilities:
             **api.own_conflicts(scheduler),
         }
         samplers = {
-            f"--speculative-algorithm {algorithm}": algorithm not in (None, *api.SERVED_DRAFTERS),
+            f"--speculative-algorithm {algorithm}": algorithm not in (None, *_DRAFTERS),
             "--enable-watermark": api.get_exec().features.enable_watermark,
             "a custom sampler": type(getattr(runner, "sampler", None)) is not api.Sampler,
         }
