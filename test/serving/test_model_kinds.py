@@ -51,7 +51,7 @@ def test_every_feature(kind, tmp_path):
     model = saved(tmp_path, config())
     env = RETRACT | only_models("gemma2", "gemma3_causal", "gemma4_causal", "qwen3_moe")
     flags += " --skip-tokenizer-init --chunked-prefill-size 256"
-    with serve(model, flags, env, module="support.any_backend_server") as server:
+    with serve(model, flags, env, module="support.gpu_like_server") as server:
         check_mixed(server, model, count=14, new=12)
         assert check_mixed_pairs(server, model, count=12, new=12, exact=False) > 0
         check_guided_scoring(server, model)
@@ -69,7 +69,7 @@ def test_gemma_4_with_its_draft(tmp_path):
     flags = f"--skip-tokenizer-init --speculative-algorithm NEXTN {CHAIN}"
     flags += f" --speculative-draft-model-path {gemma4_assistant(tmp_path / 'draft', model)}"
     env = RETRACT | only_models("gemma4_causal", "gemma4_mtp")
-    with serve(model, flags, env, module="support.any_backend_server") as server:
+    with serve(model, flags, env, module="support.gpu_like_server") as server:
         metas = check_mixed(server, model, count=14, new=12)
         check_budgets_by_ids(server, model)
         check_bulk(server, model, not GPU, longest=40)

@@ -78,7 +78,12 @@ class TestTinyModel:
             "chain": f"{standalone} {CHAIN if GPU else ''}",  # the CPU's default
             "tree": f"{standalone} {TREE}",
         }[request.param]
-        with serve(tiny, f"{TINY} --speculative-algorithm {algorithm}", RETRACT | TWINS) as server:
+        # On the CPU, one drafter is tested with overlap and one without.
+        overlaps = GPU or request.param == "chain"
+        module = "support.gpu_like_server" if overlaps else "sglang.launch_server"
+        flags = f"{TINY} --speculative-algorithm {algorithm}"
+        with serve(tiny, flags, RETRACT | TWINS, module=module) as server:
+            assert server.http.get("/server_info").json()["disable_overlap_schedule"] != overlaps
             yield server
 
     @pytest.mark.parametrize("temperature", [0, 0.7])
