@@ -17,6 +17,7 @@ from sglang_ext import score
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 64 if GPU else 8
 TOP_K, SCALE = 20, 1.5
+SCALES = 1, SCALE, 3
 # bfloat16 logits of up to 16 lie 1/16 apart. Guidance doubles that error, in both tokens.
 TOLERANCE = 0.3 if GPU else 1e-3
 OPTIONS: dict[str, Any] = {"reasoning_parser": "qwen3", "enable_custom_logit_processor": True}
@@ -53,14 +54,16 @@ def speculation(draft: str) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def decode(engine: Any, form: str, load: Load, prompts: list[list[int]]) -> list[dict[str, Any]]:
+def decode(
+    engine: Any, form: str, load: Load, prompts: list[list[int]], scale: float = SCALE
+) -> list[dict[str, Any]]:
     from sglang.srt.sampling.custom_logit_processor import Qwen3ThinkingBudgetLogitProcessor
 
     sampling = {"max_new_tokens": NEW_TOKENS, "temperature": load.temperature, "ignore_eos": True}
     if form == "guided":  # half as many requests, and so as many sequences
         half = len(prompts) // 2
         keys = [
-            {"guidance_scale": SCALE, "negative_prompt_ids": ids[::-1]} for ids in prompts[half:]
+            {"guidance_scale": scale, "negative_prompt_ids": ids[::-1]} for ids in prompts[half:]
         ]
         each = [sampling | {"custom_params": custom} for custom in keys]
         return generate(engine, input_ids=prompts[:half], sampling_params=each)
@@ -100,33 +103,28 @@ class Outputs(NamedTuple):
         return cls(np.array([reply["output_ids"] for reply in replies]), np.array(logprobs), pace)
 
 
-def rescore(engine: Any, items: list[dict[str, Any]], **options: Any) -> Any:
-    return score(engine, items, top_k=1, **options)
-
-
 def _own_and_best(scores: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     return np.array([s.logprobs for s in scores]), np.array([s.top_logprobs[:, 0] for s in scores])
 
 
+def rescored(ours: Worker, load: Load, outputs: Outputs, **options: Any) -> tuple[np.ndarray, ...]:
+    """Return our scores of the first replies' tokens, and of the best ones in their places."""
+    prompts = load.prompts
+    streams = zip(prompts, prompts[load.requests // 2 :][:8], outputs.tokens, strict=False)
+    items = [{"context": p, "negative_context": n[::-1], "continuation": t} for p, n, t in streams]
+    return ours.result(partial(score, items=items, top_k=1, **options), _own_and_best)
+
+
 def check(found: results.Results, ours: Worker, load: Load, outputs: dict[str, Outputs]) -> None:
     """Each form's first replies against our scoring of their tokens, and our budget's closes."""
-    prompts, half = load.prompts, load.requests // 2
-
-    def rescored(name: str, **options: Any) -> tuple[np.ndarray, np.ndarray]:
-        streams = zip(prompts, prompts[half:][:8], outputs[name].tokens, strict=False)
-        items = [
-            {"context": p, "negative_context": n[::-1], "continuation": t} for p, n, t in streams
-        ]
-        return ours.result(partial(rescore, items=items, **options), _own_and_best)
-
     for name in {"ours, logprobs", "stock, flat logprobs"} & outputs.keys():
-        own, _ = rescored(name, temperature=load.temperature or 1)
+        own, _ = rescored(ours, load, outputs[name], temperature=load.temperature or 1)
         error = np.abs(outputs[name].logprobs[: len(own)] - own).max()
         found.check(f"{name}: error against rescoring", error, most=TOLERANCE)
     if "ours, guided" in outputs and not load.temperature:
-        own, best = rescored("ours, guided", guidance_scale=SCALE)
+        own, best = rescored(ours, load, outputs["ours, guided"], guidance_scale=SCALE)
         found.check("a guided token's shortfall", (best - own).max(), -TOLERANCE, TOLERANCE)
-        own, best = rescored("ours, plain", guidance_scale=SCALE)
+        own, best = rescored(ours, load, outputs["ours, plain"], guidance_scale=SCALE)
         found.check("an unguided token's shortfall", (best - own).max(), TOLERANCE)
     # The model may end a block by itself, or with a tool call.
     tokens = outputs["ours, budget"].tokens
@@ -150,18 +148,38 @@ def measure(
         f"{side}, {form}": (engine, partial(decode, form=form, load=load, prompts=load.prompts))
         for side, engine in sides.items()
         for form in FORMS[side]
-        if form != "guided" or not case["drafts"]
     }
     outputs = {name: engine.result(job, Outputs.of) for name, (engine, job) in jobs.items()}
     check(found, ours, load, outputs)
-    runs = {name: engine.timed(job) for name, (engine, job) in jobs.items()}
+    usage: dict[str, engines.Usage] = {name: {} for name in jobs}
+    runs = {name: engine.timed(job, usage[name]) for name, (engine, job) in jobs.items()}
     found.add(
         case | {"sglang": version("sglang")},
         in_turns(runs | {"ours, plain again": runs["ours, plain"]}, rounds),
         new_tokens=NEW_TOKENS,
         tokens_per_step=round(outputs["ours, plain"].tokens_per_step, 2),
         late={n: lateness(out.tokens, load.budget) for n, out in outputs.items() if "budget" in n},
+        usage=usage,
     )
+
+
+def measure_guided(
+    found: results.Results, case: results.Case, sides: dict[str, Worker], rounds: int
+) -> None:
+    """Greedy guided decoding without and with a draft, for which it changes the weights."""
+    load = Load(case["requests"], 0)
+    for engine in sides.values():
+        engine.ask(models.scale_embeddings, factor=16)
+    for scale in SCALES:
+        job = partial(decode, form="guided", load=load, prompts=load.prompts, scale=scale)
+        outputs = {name: engine.result(job, Outputs.of) for name, engine in sides.items()}
+        for name, output in outputs.items():
+            own, best = rescored(sides["no draft"], load, output, guidance_scale=scale)
+            most = TOLERANCE * max(1, scale - 0.5)
+            found.check(f"{name}, scale {scale}: a shortfall", (best - own).max(), -most, most)
+        times = in_turns({name: engine.timed(job, {}) for name, engine in sides.items()}, rounds)
+        pace = round(outputs["with the draft"].tokens_per_step, 2)
+        found.add(case | {"scale": scale}, times, new_tokens=NEW_TOKENS, tokens_per_step=pace)
 
 
 def main() -> None:
@@ -183,8 +201,16 @@ def main() -> None:
         for side in FORMS if GPU and not args.speculative else ("ours", "stock"):
             own = options | STRICT if side == "strict" else options
             sides[side] = stack.enter_context(Worker(engines.engine, model, side != "ours", **own))
+        if args.speculative:
+            alone = OPTIONS | {"max_running_requests": 64} | args.engine
+            plain = stack.enter_context(Worker(engines.engine, model, False, **alone))
+            plain.result(id)  # so that it has started before anything is timed
         for temperature in args.temperatures:
             measure(found, case | {"temperature": temperature}, sides, args.rounds)
+        if args.speculative:
+            guided = stack.enter_context(results.Results("guided_drafts", args.data))
+            both = {"no draft": plain, "with the draft": sides["ours"]}
+            measure_guided(guided, case, both, args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Real Engines and servers for the benchmarks, each in a process of its own."""
 
 import argparse
+import copy
 import json
 import multiprocessing
 import os
@@ -20,10 +21,11 @@ from unittest.mock import patch
 import httpx
 
 import sglang_ext
-from bench import models
+from bench import models, probe
 from bench.paired import Run
 
 Job = Callable[[Any], Any]  # a picklable function of an Engine, or of a server's URL
+Usage = dict[str, list[float]]  # such as "gc_ms", for each round
 CHECKOUT = Path(sglang_ext.__file__).resolve().parents[1]
 OPTIONS = {"max_total_tokens": 24000, "random_seed": 0, "sleep_on_idle": True}
 # Flushing a prefix cache instead would free the allocator's memory before every run.
@@ -55,6 +57,7 @@ def _schedule(prepare: Callable[[], None] | None, *args: Any, **kwargs: Any) -> 
     from sglang.srt.model_loader import loader
 
     loader.initialize_dummy_weights = models.seed_weights
+    probe.install()
     if prepare:
         prepare()
     run_scheduler_process(*args, **kwargs)
@@ -110,14 +113,18 @@ def launched(model: str, port: int, flags: list[str], **env: str) -> Iterator[st
 
 def _work(pipe: Connection, start: Callable[[], Any], checkout: Path) -> None:
     assert checkout == CHECKOUT, f"{checkout} holds no sglang_ext"
+    collections = probe.Collections()
     with start() as target:
         while (message := pipe.recv()) is not None:
             job, digest = message
-            began = time.perf_counter()
+            collections.take_ms()
+            cpu, began = time.process_time(), time.perf_counter()
             result = job(target)
             ms = (time.perf_counter() - began) * 1e3
+            used = {"cpu_ms": (time.process_time() - cpu) * 1e3, "gc_ms": collections.take_ms()}
+            used |= {} if isinstance(target, str) else probe.call(target, probe.usage)
             result = digest and digest(result)  # frees millions of tuples, between the timings
-            pipe.send((ms, result))
+            pipe.send((ms, result, used))
 
 
 class Worker:
@@ -137,13 +144,26 @@ class Worker:
     def run(self, job: Job, digest: Callable[[Any], Any] | None = None) -> tuple[float, Any]:
         """Return the milliseconds from the job's call to its reply, and `digest` of the reply."""
         self.pipe.send((job, digest))
-        return self.pipe.recv()
+        ms, result, self.used = self.pipe.recv()
+        return ms, result
 
     def result(self, job: Job, digest: Callable[[Any], Any] | None = None) -> Any:
         return self.run(job, digest)[1]
 
-    def timed(self, job: Job) -> Run:
-        return lambda: self.run(job)[0]
+    def ask(self, function: Callable[..., Any], **arguments: Any) -> Any:
+        """Return `function(scheduler, **arguments)`, from within the Engine's scheduler."""
+        return self.result(partial(probe.call, function=function, **arguments), copy.copy)
+
+    def timed(self, job: Job, usage: Usage) -> Run:
+        """Each run adds to `usage` what it took of this process and of its Engine's scheduler."""
+
+        def run() -> float:
+            ms, _ = self.run(job)
+            for name, value in self.used.items():
+                usage.setdefault(name, []).append(round(value, 1))
+            return ms
+
+        return run
 
     def __enter__(self) -> "Worker":
         return self

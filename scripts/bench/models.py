@@ -141,3 +141,13 @@ def seed_weights(model: torch.nn.Module) -> None:
             weight.normal_(0, 2 / weight.shape[1] ** 0.5, generator=generator)
         else:
             weight.normal_(0, 8 if "embed" in name else 0.02, generator=generator)
+
+
+@torch.no_grad()
+def scale_embeddings(scheduler: Any, factor: float) -> None:
+    """The larger they are, the less the layers matter, and the more often a draft is right."""
+    runners = [scheduler.tp_worker.model_runner]
+    if scheduler.draft_worker is not None:
+        runners.append(scheduler.draft_worker.draft_worker.draft_runner)
+    for runner in runners:
+        runner.model.model.embed_tokens.weight *= factor

@@ -97,10 +97,11 @@ class Variant:
     def __call__(self) -> float:
         engine = self.engine
         if self.form is not STOCK:
-            engine.result(partial(probe.call, method="switch", without=self.without))
-        engine.result(probe.passes, dict)
+            engine.ask(probe.switch, without=self.without)
+        engine.ask(probe.passes)
         ms, found = engine.run(partial(self.job, seed=len(self.seen["traces"])), traces)
-        for name, value in (engine.result(probe.passes, dict) | {"traces": found}).items():
+        used = engine.used | {"traces": found}
+        for name, value in (used | engine.ask(probe.passes)).items():
             self.seen[name].append(value)
         return ms
 
@@ -144,10 +145,11 @@ def beside_stock(
     times: Times = {"our passes": []} | in_turns(variants, rounds)
     times["our passes"] = ours.device_ms()
     shares = np.bincount(ours.steps(), minlength=BLOCK + 1)[1:] / len(ours.steps())
-    each = {
+    each: dict[str, Any] = {
         key: {name: round(float(np.median(v.seen[key][1:])), 1) for name, v in variants.items()}
         for key in ("passes", "rows", "device")
     }
+    each["gc"] = {key: np.round(ours.seen[key][1:], 1).tolist() for key in ours.seen if "gc" in key}
     found.add(case, times, **each, rows_per_needed=ours.waste(), steps=shares.round(3).tolist())
     if work.spread and GPU:
         found.check(f"{case}: the share of the rarest count of steps", shares.min(), 0.02)
@@ -176,7 +178,7 @@ def alone(engine: Any, strategy: str) -> Replies:
 
 
 def check_graphs(found: results.Results, ours: Worker, eager: Worker) -> None:
-    ours.result(partial(probe.call, method="switch", without=None))
+    ours.ask(probe.switch, without=None)
     for strategy in STRATEGIES:
         a, b = (each.result(partial(alone, strategy=strategy), traces) for each in (ours, eager))
         found.check(f"{strategy}: replies equal without graphs", a == b, 1)
@@ -199,7 +201,7 @@ def main() -> None:
             sides[name] = stack.enter_context(worker)
         for work in works:
             for engine in sides.values():
-                engine.result(partial(probe.call, method="weights", spread=work.spread))
+                engine.ask(probe.set_weights, spread=work.spread)
             case = {"shape": args.shape, "sglang": version("sglang")} | work._asdict()
             if args.parts:
                 parts(found, case | {"cache": True}, work, sides["ours"], args.rounds)

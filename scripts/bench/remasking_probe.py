@@ -1,13 +1,10 @@
 """What the diffusion benchmark adds to a scheduler: a count of its passes, and some switches."""
 
-import json
-import tempfile
 import time
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -23,8 +20,6 @@ _switched = ExitStack()
 
 def install() -> None:
     """Device time is between two events around each graph's replay. A CPU times its forward."""
-    from sglang.srt.managers.io_struct import RpcReqOutput
-    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     forward, replay = ModelRunner.forward, torch.cuda.CUDAGraph.replay
@@ -45,36 +40,21 @@ def install() -> None:
         end.record()
         _spans.append(partial(start.elapsed_time, end))
 
-    def answer(scheduler: Any, request: Any) -> Any:
-        METHODS[request.method](scheduler, **request.parameters)
-        return RpcReqOutput(success=True, message="")
-
     patch.object(ModelRunner, "forward", counted).start()
     patch.object(torch.cuda.CUDAGraph, "replay", timed).start()
-    patch.object(Scheduler, "handle_rpc_request", answer).start()
 
 
-def passes(engine: Any) -> dict[str, float]:
+def passes(scheduler: Any) -> dict[str, float]:
     """Since the last call: their number, their rows with padding, and their time."""
-    with tempfile.NamedTemporaryFile("r") as file:
-        call(engine, "passes", path=file.name)
-        return json.load(file)
-
-
-def call(engine: Any, method: str, **arguments: Any) -> None:
-    engine.collective_rpc(method, **arguments)
-
-
-def _write_passes(scheduler: Any, path: str) -> None:
     scheduler.device_module.synchronize()
     seen = {"passes": len(_rows), "rows": sum(_rows), "device": sum(span() for span in _spans)}
-    Path(path).write_text(json.dumps(seen))
     _rows.clear()
     _spans.clear()
+    return seen
 
 
 @torch.no_grad()
-def _set_weights(scheduler: Any, spread: bool) -> None:
+def set_weights(scheduler: Any, spread: bool) -> None:
     """With sharp attention and wide logits, each position of a block has its own confidence."""
     model = scheduler.tp_worker.model_runner.model
     models.seed_weights(model)
@@ -83,7 +63,7 @@ def _set_weights(scheduler: Any, spread: bool) -> None:
             weight *= factor if spread and part in name else 1
 
 
-def _switch(scheduler: Any, without: str | None) -> None:
+def switch(scheduler: Any, without: str | None) -> None:
     """Put a kernel's PyTorch twin in its place, or turn a part of the loop off."""
     from sglang_ext.srt.layers.remasking import canvas, launchers, progress, reference
     from sglang_ext.srt.managers.scheduler.runtime import Runtime
@@ -108,8 +88,3 @@ def _switch(scheduler: Any, without: str | None) -> None:
     }
     if without:
         _switched.enter_context(switches[without])
-
-
-METHODS: dict[str, Callable[..., None]] = {
-    "passes": _write_passes, "weights": _set_weights, "switch": _switch,
-}  # fmt: skip

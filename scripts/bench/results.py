@@ -38,12 +38,15 @@ class Results:
         self.setting = {"device": torch.cuda.get_device_name() if GPU else "CPU"}
         self.setting |= {package: version(package) for package in ("torch", "triton")}
 
-    def add(self, case: Case, times: Times, **facts: object) -> None:
+    def add(self, case: Case, times: Times, **facts: Any) -> None:
         """The first variant is the floor. A new run of a case replaces the stored one."""
-        print(f"\n{self.name}: {case}", *(f"\n  {name}: {fact}" for name, fact in facts.items()))
+        shown = (f"\n  {name}: {fact}" for name, fact in facts.items() if name != "usage")
+        print(f"\n{self.name}: {case}", *shown)
         for name, runs in times.items():
             over_floor = ratio(times, name, next(iter(times)))
-            print(f"  {name}: {Figure.of(runs).median:.4g} ms, {over_floor} x")
+            used = facts.get("usage", {}).get(name, {}).items()
+            most = (f"{kind} up to {max(values):.0f}" for kind, values in used)
+            print(f"  {name}: {Figure.of(runs).median:.4g} ms, {over_floor} x", *most, sep=", ")
         if self.folder is not None:
             kept = [old for old in load(self.name, self.folder) if old["case"] != case]
             new = {"case": case, "setting": self.setting, "facts": facts, "ms": times}

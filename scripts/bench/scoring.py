@@ -1,6 +1,6 @@
 """Scoring through real Engines and servers, beside its floors and stock SGLang.
 
-The workloads: documents, short_items, hidden_states, and short_rows for the command.
+The workloads: documents, short_items, many_items, hidden_states, and short_rows for the command.
 """
 
 import tempfile
@@ -17,6 +17,7 @@ from bench.workloads import Trial
 ON_ENGINES = {
     "documents": workloads.documents,
     "short_items": workloads.short_items,
+    "many_items": workloads.many_items,
     "hidden_states": workloads.hidden_states,
 }
 
@@ -33,8 +34,9 @@ def measure(found: results.Results, trial: Trial, sides: dict[str, Worker], roun
         if variant.like:
             distance = trial.distance(tables[name], tables[variant.like])
             found.check(f"{trial.case}: {name} against {variant.like}", distance, most=trial.most)
-    times = in_turns({name: sides[v.side].timed(v.job) for name, v in variants.items()}, rounds)
-    found.add(trial.case, times, sglang=version("sglang"))
+    usage: dict[str, engines.Usage] = {name: {} for name in variants}
+    runs = {name: sides[v.side].timed(v.job, usage[name]) for name, v in variants.items()}
+    found.add(trial.case, times := in_turns(runs, rounds), sglang=version("sglang"), usage=usage)
     for name in (name for name in times if name + BASELINE in times):
         print(f"  {name}, over the baseline's time: {ratio(times, name, name + BASELINE)}")
 
@@ -59,6 +61,9 @@ def main() -> None:
             model = models.write_model(folder, args.shape)
             trials = {name: ON_ENGINES[name](args.shape) for name in args.workloads}
         sides = {}
+        if served:  # with the server's weights and prefix cache
+            options = {"load_format": "auto", "disable_radix_cache": False} | args.engine
+            sides["engine"] = stack.enter_context(Worker(engines.engine, model, False, **options))
         for side, checkout in (checkouts | {"baseline": args.baseline}).items():
             if checkout:
                 start, stock = engines.server if served else engines.engine, side == "stock"

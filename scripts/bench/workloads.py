@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bench import models
@@ -21,12 +22,12 @@ from bench.paired import GPU
 from bench.results import Case
 from sglang_ext import cli, score
 
-LONG, FEW, ROW_TOKENS = (1024, 1024, 1 << 18) if GPU else (128, 64, 1 << 12)
+LONG, FEW, ROW_TOKENS = (1024, 1024, 1 << 20) if GPU else (128, 64, 1 << 12)
 FLAT = {"return_flat_raw_top_logprobs": True, "return_flat_raw_top_logprobs_b64": True}
 
 
 class Variant(NamedTuple):
-    side: str  # "ours" or "stock"
+    side: str  # "ours" or "stock", or "engine" beside our server
     job: Job
     digest: Callable[[Any], np.ndarray] | None = None  # a sample of the job's results
     like: str | None = None  # the variant whose sample it must match
@@ -135,6 +136,12 @@ def short_items(shape: str) -> Iterator[Trial]:
             yield Trial({"shape": shape, "work": work, "k": k}, variants)
 
 
+def many_items(shape: str) -> Iterator[Trial]:
+    jobs = {n: partial(scored, items=Items(n, 0, (32,)), top_k=20) for n in (FEW, 10 * FEW)}
+    variants = {f"{n:,} items of 32": Variant("ours", job) for n, job in jobs.items()}
+    yield Trial({"shape": shape}, variants)
+
+
 def states(replies: list[Any]) -> np.ndarray:
     """Return two documents' hidden states. Stock's last one scores nothing, and is left out."""
     if isinstance(replies[0], dict):
@@ -182,15 +189,14 @@ def short_rows(shape: str, lambada: Path, model: str, folder: Path) -> Iterator[
     with lambada.open(encoding="utf-8") as file:
         text = " ".join(json.loads(line)["text"] for line in file)
     tokenizer = AutoTokenizer.from_pretrained(model)
-    ids = np.array(tokenizer.encode(text, verbose=False)[:ROW_TOKENS])
-    paths = {length: folder / f"{length}.jsonl" for length in (LONG, 32)}
+    ids = np.resize(tokenizer.encode(text, verbose=False), ROW_TOKENS)
+    paths = {length: folder / f"{length}.parquet" for length in (LONG, 32)}
     for length, path in paths.items():
-        rows = ({"text": row} for row in tokenizer.batch_decode(ids.reshape(-1, length)))
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        pq.write_table(pa.table({"text": tokenizer.batch_decode(ids.reshape(-1, length))}), path)
     items = Items(ROW_TOKENS // LONG, 0, (LONG,))
     for k in 0, 20:
-        variants = {"ids, no files": Variant("ours", partial(scored, items=items, top_k=k))}
+        variants = {"the Engine on ids": Variant("engine", partial(scored, items=items, top_k=k))}
         for length, path in paths.items():
             job = partial(command, path=path, k=k)
             variants[f"rows of {length:,}"] = Variant("ours", job, written)
-        yield Trial({"shape": shape, "k": k}, variants)
+        yield Trial({"shape": shape, "tokens": ROW_TOKENS, "k": k}, variants)

@@ -30,7 +30,7 @@ from support.guided import (
     guided,
     guided_rows,
 )
-from support.harness import BEFORE_1_0, GPU, RETRACT, serve
+from support.harness import BEFORE_1_0, GPU, RETRACT, TOLERANCE, run_program, serve
 from support.looping import check_loops
 from support.packed import check_bulk
 from support.probes import TWINS, check_twins
@@ -154,6 +154,11 @@ class TestTinyModel:
                 rows = guided_rows(tiny, request["input_ids"], negative, output, 1.5)
                 assert check_budgeted(tiny, request, reply, rows) == 1
         assert min(tally(metas)) > 0
+
+    @GUIDES
+    def test_a_short_soak(self, server):
+        flags = f"--url {server.url} --requests 100 --distinct 30 --tolerance {TOLERANCE}"
+        assert "Every check holds" in run_program("scripts/soak.py", flags)
 
     def test_an_item_may_fill_the_window(self, server, tiny):
         ids = random_ids(513, 6)
