@@ -25,6 +25,7 @@ from sglang_ext.data.write import parquet, resume
 from sglang_ext.data.write.writer import Record
 
 _SAMPLED_ROWS = 64
+_TOTALS = b"sglang_ext.totals"  # not in the record, which is written before the first row
 _SUFFIXES = re.compile(rf"({'|'.join(map(re.escape, files.FORMATS))})(\.\w+)?$", re.I)
 
 
@@ -46,10 +47,13 @@ class Folder:
         """Return the record of a file that a run has finished here, and None for any other."""
         with self.system.open(self.root + target, "rb") as file:
             try:
-                record = parquet.record_in(pq.read_schema(file))
+                stored = pq.ParquetFile(file)
             except pa.ArrowException:
                 return None
-        return record if record and "input" in record else None
+        record, footer = parquet.record_in(stored.schema_arrow), stored.metadata.metadata or {}
+        if record is None or _TOTALS not in footer:
+            return None
+        return record | {"totals": json.loads(footer[_TOTALS])}
 
     def own_record(self, file: File, is_kept: bool) -> Record:
         """Return the record of an input's finished output, which a run keeps or replaces."""
@@ -101,8 +105,7 @@ class Shard(parquet.File):
         [file] = source.files
         self.partitions = dict(file.partitions)
         facts = {"input": describe(file), "partitions": self.partitions}
-        self.record = record | facts | {"earlier": resume.earlier_records(source, record)}
-        self.begin(self.record)
+        self.begin(record | facts | {"earlier": resume.earlier_records(source, record)})
 
     def write(self, rows: Sequence[Row]) -> None:
         """A reader takes a column such as `lang` from a folder `lang=en`, and fails on a second."""
@@ -113,8 +116,7 @@ class Shard(parquet.File):
         super().write(rows)
 
     def close(self, totals: dict[str, Any]) -> Path:
-        self.metadata[parquet.RECORD] = json.dumps(self.record | {"totals": totals}).encode()
-        self.finish()
+        self.finish({_TOTALS: json.dumps(totals).encode()})
         return self.path
 
 

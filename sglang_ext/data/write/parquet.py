@@ -19,7 +19,8 @@ from sglang_ext.data.write.columns import Columns, widened
 from sglang_ext.data.write.staging import remove_set_aside, set_aside
 from sglang_ext.data.write.writer import FileWriter, Record
 
-_FORMAT, RECORD = b"sglang_ext.format", b"sglang_ext.run"
+_FORMAT, _RECORD = b"sglang_ext.format", b"sglang_ext.run"
+_WHOLE = "_whole"  # readers of a folder skip such a name
 _SCALAR_TYPES = {float: pa.float64(), int: pa.int32(), bool: pa.bool_(), str | None: pa.string()}
 
 
@@ -42,11 +43,13 @@ class ResultColumns:
 
 
 class File(FileWriter):
-    """Keeps each call as a file in `PATH.parts`, and joins them at the end.
+    """Writes each call twice in `PATH.parts`: as a part of its own, and into the whole file.
 
-    A Parquet file is unreadable until it is closed, and needs its columns before its first row.
-    Parts survive a kill, and let a field of a pipe's JSON Lines first appear on any line.
+    A Parquet file is unreadable until it is closed, and needs its columns before its first row. So
+    after a kill, or if a later row has a new field, the whole file is made again from the parts.
     """
+
+    whole: pq.ParquetWriter | None = None  # while it holds all the parts
 
     def __init__(self, name: str, resume: bool, source: Input, blank: Any) -> None:
         self.source, self.results = source, ResultColumns(source, blank)
@@ -71,7 +74,7 @@ class File(FileWriter):
         return (row.fields for part in list(self.parts) for row in parquet_rows(part))
 
     def begin(self, record: Record) -> None:
-        self.metadata = {_FORMAT: b"1", RECORD: json.dumps(record).encode()}
+        self.record = record
         if not self.parts and any(self.place.glob("*.part")):
             set_aside(self.place)
         self.place.mkdir(exist_ok=True)
@@ -85,30 +88,40 @@ class File(FileWriter):
         self.result_columns.update(added)
         table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
         try:
-            pq.write_table(
-                table.replace_schema_metadata(self.metadata), self.unfinished, **self._encodings()
-            )
+            with self._open(self.unfinished, table.schema) as part:
+                part.write_table(table := table.select(part.schema.names))
         except pa.ArrowException:
             self.columns.check()
             raise
+        if not self.parts:
+            self.whole = self._open(self.place / _WHOLE, table.schema)
         self._keep()
+        if self.whole and self.whole.schema == table.schema:
+            self.whole.write_table(table)
+        elif self.whole:
+            self.whole.close()
+            self.whole = None
 
-    def finish(self) -> None:
-        schema = pa.schema([]) if self.parts else self._schema_without_rows()
-        for part in self.parts:
-            schema = pa.unify_schemas([schema, pq.read_schema(part)], promote_options="permissive")
-        columns = sorted(schema, key=lambda column: column.name in self.result_columns)
-        schema = pa.schema(columns, self.metadata)
-        with pq.ParquetWriter(self.unfinished, schema, **self._encodings()) as writer:
-            for part in self.parts:
-                with pq.ParquetFile(part) as file:
-                    for group in map(file.read_row_group, range(file.num_row_groups)):
-                        writer.write_table(widened(schema, group))
-        self.unfinished.replace(self.path)
+    def finish(self, footer: dict[bytes, bytes] | None = None) -> None:
+        with self.whole or self._joined() as whole:
+            whole.add_key_value_metadata(footer or {})
+        (self.place / _WHOLE).replace(self.path)
+        self.unfinished.unlink(missing_ok=True)
         for part in reversed(self.parts):  # so that what a kill leaves is still the start of a run
             part.unlink()
         self.place.rmdir()
         remove_set_aside(self.place)
+
+    def _joined(self) -> pq.ParquetWriter:
+        schema = pa.schema([]) if self.parts else self._schema_without_rows()
+        for part in self.parts:
+            schema = pa.unify_schemas([schema, pq.read_schema(part)], promote_options="permissive")
+        whole = self._open(self.place / _WHOLE, schema)
+        for part in self.parts:
+            with pq.ParquetFile(part) as file:
+                for group in map(file.read_row_group, range(file.num_row_groups)):
+                    whole.write_table(widened(whole.schema, group))
+        return whole
 
     def _schema_without_rows(self) -> pa.Schema:
         """Return the columns that rows would have had, so that shards can be read together."""
@@ -116,13 +129,16 @@ class File(FileWriter):
         added = {name: column.type for name, column in self.results.of([], own).items()}
         return pa.schema([*(column for column in own if column.name not in added), *added.items()])
 
-    def _encodings(self) -> dict[str, Any]:
+    def _open(self, path: Path, schema: pa.Schema) -> pq.ParquetWriter:
         """Logprobs seldom repeat, so a dictionary only costs time.
 
         Half the bytes of a widened bfloat16 are 0, and compress once they lie together.
         """
         states = [f"{name}.hidden_states.list.element.list.element" for name in self.result_columns]
-        return {"use_dictionary": False, "use_byte_stream_split": states}
+        columns = sorted(schema, key=lambda column: column.name in self.result_columns)
+        schema = pa.schema(columns, {_FORMAT: b"1", _RECORD: json.dumps(self.record)})
+        path.unlink(missing_ok=True)  # a failed run in this process may still have it open
+        return pq.ParquetWriter(path, schema, use_dictionary=False, use_byte_stream_split=states)
 
     def _keep(self) -> None:
         self.parts.append(self.unfinished.replace(self.place / f"{len(self.parts):09}.part"))
@@ -136,7 +152,7 @@ def schema_of(file: files.File) -> pa.Schema | None:
 
 
 def record_in(schema: pa.Schema | None) -> Record | None:
-    return json.loads(((schema is not None and schema.metadata) or {}).get(RECORD, "null"))
+    return json.loads(((schema is not None and schema.metadata) or {}).get(_RECORD, "null"))
 
 
 def _has_rows(path: Path) -> bool:
