@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from sglang_ext.client.client import Client, check_model
 from sglang_ext.client.http import RETRIES
-from sglang_ext.srt import compat
+from sglang_ext.srt import compat, engines
 
 
 def add_flags(parser: Any) -> None:
@@ -132,12 +132,10 @@ def started(model: str, verbose: bool = False, flags: Sequence[str] = ()) -> Ite
         try:
             # SGLang's processes keep the streams that they are started with.
             with _redirected([1, 2], to=log.fileno() if log else 2):
-                import sglang
-
                 given = ["--model-path", model, "--log-level", "error", *flags]
                 args = _server_args().prepare_server_args(given)
                 args.custom_sigquit_handler = _child_failed  # SGLang's own kills this process
-                engine = sglang.Engine(server_args=args)
+                engine = engines.start(server_args=args)
         except Exception as error:
             if log:
                 log.seek(0)

@@ -1,6 +1,7 @@
 """`TableScorer`: an Arrow table in, and the same table with the command's result columns out."""
 
 import dataclasses
+import gc
 import itertools
 import uuid
 from contextlib import closing
@@ -16,7 +17,7 @@ from sglang_ext.data.read.layouts import Layout
 from sglang_ext.data.score import Scoring, scored
 from sglang_ext.data.witness import Witness
 from sglang_ext.data.write.parquet import ResultColumns
-from sglang_ext.srt import compat
+from sglang_ext.srt import engines
 
 
 class TableScorer:
@@ -51,7 +52,8 @@ class TableScorer:
         self._source = Input([], formats.Reading(), Layout(**layout), skip_errors)
         self._scoring, self._concurrency = Scoring(**scoring), concurrency
         self._columns = ResultColumns(self._source, self._scoring.blank(self._source.layout))
-        self._engine = None if model is None else _start(model, engine_options or {})
+        loading = {"model_path": model, "log_level": "error"} | (engine_options or {})
+        self._engine = None if model is None else engines.start(**loading)
         self._client, self._witness = Client(url or self._engine, api_key, retries), Witness()
         self._client.same_model = not any_model
 
@@ -79,6 +81,7 @@ class TableScorer:
         if self._engine is not None:
             self._engine.shutdown()
             self._engine = None
+            gc.unfreeze()
 
     def __enter__(self) -> Self:
         return self
@@ -89,10 +92,3 @@ class TableScorer:
     def __reduce__(self) -> tuple[Any, ...]:
         """`datasets` reuses a result whose function pickles alike, but weights may have changed."""
         return partial(TableScorer, **self._arguments), (), {"_unique": uuid.uuid4().hex}
-
-
-def _start(model: str, options: dict[str, Any]) -> Any:
-    compat.require()
-    import sglang
-
-    return sglang.Engine(model_path=model, **{"log_level": "error"} | options)

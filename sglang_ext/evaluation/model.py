@@ -19,7 +19,7 @@ from sglang_ext.api.params import PUBLIC_KEYS
 from sglang_ext.api.results import Score
 from sglang_ext.client import batching
 from sglang_ext.client.client import Client
-from sglang_ext.srt import compat
+from sglang_ext.srt import engines
 from sglang_ext.tokenization.joins import Ids, TextEncoder, encode_all
 
 logger = logging.getLogger(__name__)
@@ -316,14 +316,11 @@ def _attach(
 
 def _start(model: str, device: str, options: dict[str, Any]) -> Client:
     """Return a client of a new Engine, which SGLang shuts down when the process ends."""
-    compat.require()
-    import sglang
-
     if device != _DEFAULT_DEVICE:
         kind, _, index = device.partition(":")
         options = {"device": kind, "base_gpu_id": int(index or 0)} | options
     try:
-        return Client(sglang.Engine(model_path=model, **options))
+        return Client(engines.start(model_path=model, **options))
     except TypeError as error:
         raise ValueError(f"SGLang cannot start with these --model_args: {error}") from error
 
