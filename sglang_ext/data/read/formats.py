@@ -52,16 +52,19 @@ def parquet_rows(source: IO[bytes] | Path) -> Generator[Row, None, None]:
 
 def _ipc_rows(stream: Any) -> Iterator[Row]:
     """Arrow has two forms: a stream, as `datasets` saves it, and a file with an index."""
-    from pyarrow import ipc
+    from pyarrow import ArrowInvalid, ipc
 
     stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
-    if stream.peek(6).startswith(b"ARROW1"):
-        reader = ipc.open_file(stream)
-        batches = map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        batches = reader = ipc.open_stream(stream)
-    parts = (batch.slice(first, 64) for batch in batches for first in range(0, len(batch), 64))
-    yield from arrow_rows(reader.schema, parts)
+    try:
+        if stream.peek(6).startswith(b"ARROW1"):
+            reader = ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = ipc.open_stream(stream)
+        parts = (batch.slice(first, 64) for batch in batches for first in range(0, len(batch), 64))
+        yield from arrow_rows(reader.schema, parts)
+    except (ArrowInvalid, OSError) as error:
+        raise ValueError(f"the file is cut off, damaged, or not Arrow ({error})") from None
 
 
 def arrow_rows(schema: Any, batches: Iterable[Any]) -> Iterator[Row]:

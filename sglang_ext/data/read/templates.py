@@ -26,11 +26,7 @@ _JINJA = sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined,
 def source_of(given: str) -> str:
     """Return the template that is given as text, or as the name of a file."""
     if os.path.isfile(given):
-        with open(given, "rb") as file:
-            try:
-                given = "".join(decoding.pieces(file, "utf-8"))
-            except ValueError:
-                raise ValueError(f"--template: save {given} as UTF-8") from None
+        given = _read(given)
     elif _FILE_NAME.fullmatch(given):
         raise ValueError(f"--template: no file is named {given}")
     try:
@@ -38,6 +34,18 @@ def source_of(given: str) -> str:
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"--template: line {error.lineno}: {error.message}") from None
     return given
+
+
+def _read(path: str) -> str:
+    """Editors add blank lines at a file's end, and there they would change every score."""
+    with open(path, "rb") as file:
+        try:
+            text = "".join(decoding.pieces(file, "utf-8"))
+        except ValueError:
+            raise ValueError(f"--template: save {path} as UTF-8") from None
+    if not (body := text.rstrip()):
+        raise ValueError(f'--template: {path} is empty; for no context, give --template ""')
+    return body + re.split(r"[\r\n]", text[len(body) :])[0]
 
 
 @lru_cache(maxsize=16)

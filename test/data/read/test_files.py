@@ -277,7 +277,7 @@ def test_arrow_files(tmp_path, form):
         file.write_table(table, 150)
     assert texts_in(path) == table["text"].to_pylist()
     path.write_bytes(path.read_bytes()[:-100])
-    assert not texts_in(path)[-1].isdecimal()
+    assert "the file is cut off" in texts_in(path)[-1]
 
 
 def test_folders_of_save_to_disk(tmp_path):

@@ -271,3 +271,13 @@ def test_a_row_that_fits_no_template_or_choices(row, layout, cause):
 def test_options_that_fit_no_row(layout, cause):
     with pytest.raises(ValueError, match=cause):
         Layout(**layout)
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\r\n\r\n", "\n  \n\t\n"])
+def test_a_template_file_ends_with_its_last_text(tmp_path, end):
+    (path := tmp_path / "t.jinja").write_bytes(f"{{{{ q }}}}\n\nA: {end}".encode())
+    found = line({"q": "x", "text": "a"}, template=str(path))
+    assert found.items == {"score": item("x\n\nA: ", "a")}
+    path.write_text(end)
+    with pytest.raises(ValueError, match="is empty"):
+        line({"text": "a"}, template=str(path))
