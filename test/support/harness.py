@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -163,6 +164,22 @@ class Server:
         if fields.get("flush_cache", True):
             self.flush()
         assert self.post("/update_weights_from_disk", model_path=str(model), **fields)["success"]
+
+    def await_prefills(self, since, count):
+        """Wait until the log, from this place on, shows so many batches."""
+        deadline = time.monotonic() + 300
+        while self.log()[since:].count("Prefill batch") < count:
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
+    @contextlib.contextmanager
+    def abandoned(self, items):
+        """A scoring call that is under way in the block, and whose client then hangs up."""
+        before, body = len(self.log()), json.dumps({"items": items})
+        with contextlib.closing(HTTPConnection(self.url.removeprefix("http://"))) as client:
+            client.request("POST", "/v1/logprobs", body, {"Content-Type": "application/json"})
+            self.await_prefills(before, 2)
+            yield
 
     def prefilled(self, work):
         """How many tokens the model computes while `work` runs, by the scheduler's own log."""

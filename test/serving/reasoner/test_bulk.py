@@ -1,10 +1,7 @@
 """Large calls of short items, which go to the scheduler as packs."""
 
-import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -151,8 +148,7 @@ def test_generation_goes_on_beside_a_bulk_call(server, model):
     request, before = {"input_ids": [5, 6, 7], "new": 40}, len(server.log())
     with ThreadPoolExecutor() as pool:
         call = pool.submit(score, server.url, MANY * (8 if GPU else 1))
-        while server.log()[before:].count("Prefill batch") < 3:
-            time.sleep(0.005)
+        server.await_prefills(before, 3)
         reply, is_scoring = server.generate(**request), not call.done()
         results = call.result()
     check_reply(model, request, reply)
@@ -161,10 +157,9 @@ def test_generation_goes_on_beside_a_bulk_call(server, model):
 
 
 def test_an_abandoned_call_stops_and_leaves_nothing(server):
-    before = len(server.log())
-    with pytest.raises(httpx.ReadTimeout):
-        server.http.post("/v1/logprobs", json={"items": MANY * 20}, timeout=1.5)
+    with server.abandoned(MANY * 20):
+        before = len(server.log())
     server.flush()
-    assert 0 < len(re.findall("Prefill batch", server.log()[before:])) < len(MANY) * 5
+    assert server.log()[before:].count("Prefill batch") < len(MANY) * 5
     [load] = server.http.get("/v1/loads").json()["loads"]
     assert load["num_used_tokens"] == 0

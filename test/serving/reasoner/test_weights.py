@@ -1,13 +1,10 @@
 """An update of the weights in mid-call."""
 
 import copy
-import json
 import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
-from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -35,8 +32,7 @@ def test_a_result_names_the_weights_that_scored_it(server, model, tmp_path, coun
     with ThreadPoolExecutor() as pool:
         before = len(server.log())
         call = pool.submit(server.post, "/v1/logprobs", items=items)
-        while server.log()[before:].count("Prefill batch") < 6:
-            time.sleep(0.01)
+        server.await_prefills(before, 6)
         server.post("/pause_generation", mode="in_place")
         update("new")
         server.post("/continue_generation")
@@ -99,17 +95,11 @@ def test_a_client_that_hangs_up_leaves_no_keys_for_the_next_weights(server, save
     """The update waits for the call. SGLang then fails to flush, since aborted items still run."""
     context = random_ids(80, 0)
     items = [{"context": context, "continuation": random_ids(900, n)} for n in range(40)]
-    body, other = json.dumps({"items": items}), {"model_path": saved.other}
-    client = HTTPConnection(urlsplit(server.url).netloc)
-    before = len(server.log())
-    client.request("POST", "/v1/logprobs", body, {"Content-Type": "application/json"})
-    while server.log()[before:].count("Prefill batch") < 2:
-        time.sleep(0.01)
-    with ThreadPoolExecutor() as pool:
+    other = {"model_path": saved.other}
+    with ThreadPoolExecutor() as pool, server.abandoned(items):
         update = pool.submit(server.http.post, "/update_weights_from_disk", json=other)
         time.sleep(0.3)
-        client.close()
-        assert update.result().is_success or "Weights were updated" in update.result().text
+    assert update.result().is_success or "Weights were updated" in update.result().text
     reply = server.post("/v1/logprobs", items=[{"context": context, "continuation": [5, 6]}])
     check_arrays(reply["results"][0], reference(saved.other, context, [5, 6]), [5, 6])
 
