@@ -210,10 +210,25 @@ def eight_at_a_time(check, values):
         list(pool.map(check, values))
 
 
+def _own_ports():
+    """Each worker has its own, below those that the system gives to any socket at any moment.
+
+    They lie apart, since SGLang also takes some ports from 233 above the one that it is given.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", str(os.getpid())).removeprefix("gw"))
+    first = 10000 + worker % 16 * 1200
+    return range(first, first + 900, 25)
+
+
+_ports = itertools.cycle(_own_ports())
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_ports, len(_own_ports())):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("all of this worker's ports are taken")
 
 
 @contextlib.contextmanager
