@@ -52,8 +52,8 @@ class TableScorer:
         self._source = Input([], formats.Reading(), Layout(**layout), skip_errors)
         self._scoring, self._concurrency = Scoring(**scoring), concurrency
         self._columns = ResultColumns(self._source, self._scoring.blank(self._source.layout))
-        loading = {"model_path": model, "log_level": "error"} | (engine_options or {})
-        self._engine = None if model is None else engines.start(**loading)
+        loading = {"log_level": "error"} | (engine_options or {})
+        self._engine = None if model is None else engines.start(model_path=model, **loading)
         self._client, self._witness = Client(url or self._engine, api_key, retries), Witness()
         self._client.same_model = not any_model
 

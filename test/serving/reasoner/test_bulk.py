@@ -157,9 +157,10 @@ def test_generation_goes_on_beside_a_bulk_call(server, model):
 
 
 def test_an_abandoned_call_stops_and_leaves_nothing(server):
+    before = len(server.log())
     with server.abandoned(MANY * 20):
-        before = len(server.log())
+        pass
     server.flush()
-    assert server.log()[before:].count("Prefill batch") < len(MANY) * 5
+    assert 0 < server.log()[before:].count("Prefill batch") < len(MANY) * 5
     [load] = server.http.get("/v1/loads").json()["loads"]
     assert load["num_used_tokens"] == 0
