@@ -12,7 +12,7 @@ import numpy as np
 from bench import engines, models, results
 from bench.engines import Worker, generate
 from bench.models import END_THINK, THINK
-from bench.paired import GPU, in_turns
+from bench.paired import GPU, Usage, in_turns
 from sglang_ext import score
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 64 if GPU else 8
@@ -151,7 +151,7 @@ def measure(
     }
     outputs = {name: engine.result(job, Outputs.of) for name, (engine, job) in jobs.items()}
     check(found, ours, load, outputs)
-    usage: dict[str, engines.Usage] = {name: {} for name in jobs}
+    usage: dict[str, Usage] = {name: {} for name in jobs}
     runs = {name: engine.timed(job, usage[name]) for name, (engine, job) in jobs.items()}
     found.add(
         case | {"sglang": version("sglang")},

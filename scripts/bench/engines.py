@@ -22,10 +22,9 @@ import httpx
 
 import sglang_ext
 from bench import models, probe
-from bench.paired import Run
+from bench.paired import Run, Usage
 
 Job = Callable[[Any], Any]  # a picklable function of an Engine, or of a server's URL
-Usage = dict[str, list[float]]  # such as "gc_ms", for each round
 CHECKOUT = Path(sglang_ext.__file__).resolve().parents[1]
 OPTIONS = {"max_total_tokens": 24000, "random_seed": 0, "sleep_on_idle": True}
 # Flushing a prefix cache instead would free the allocator's memory before every run.

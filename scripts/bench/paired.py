@@ -14,6 +14,7 @@ CONFIDENCE = 0.9
 
 Run = Callable[[], float]  # does the whole job once, and returns its milliseconds
 Times = dict[str, list[float]]
+Usage = dict[str, list[float]]  # of one variant, such as "gc_ms" for each round
 
 
 def in_turns(variants: Mapping[str, Run], rounds: int) -> Times:

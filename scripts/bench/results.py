@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bench.paired import GPU, Figure, Times, ratio
+from bench.paired import GPU, Figure, Times, Usage, ratio
 
 DATA = Path(__file__).parents[2] / "docs" / "data"
 BASELINE = ", baseline"  # ends the name of a variant that another checkout ran
@@ -38,16 +38,18 @@ class Results:
         self.setting = {"device": torch.cuda.get_device_name() if GPU else "CPU"}
         self.setting |= {package: version(package) for package in ("torch", "triton")}
 
-    def add(self, case: Case, times: Times, **facts: Any) -> None:
+    def add(
+        self, case: Case, times: Times, usage: dict[str, Usage] | None = None, **facts: object
+    ) -> None:
         """The first variant is the floor. A new run of a case replaces the stored one."""
-        shown = (f"\n  {name}: {fact}" for name, fact in facts.items() if name != "usage")
-        print(f"\n{self.name}: {case}", *shown)
+        print(f"\n{self.name}: {case}", *(f"\n  {name}: {fact}" for name, fact in facts.items()))
         for name, runs in times.items():
             over_floor = ratio(times, name, next(iter(times)))
-            used = facts.get("usage", {}).get(name, {}).items()
+            used = (usage or {}).get(name, {}).items()
             most = (f"{kind} up to {max(values):.0f}" for kind, values in used)
             print(f"  {name}: {Figure.of(runs).median:.4g} ms, {over_floor} x", *most, sep=", ")
         if self.folder is not None:
+            facts |= {"usage": usage} if usage else {}
             kept = [old for old in load(self.name, self.folder) if old["case"] != case]
             new = {"case": case, "setting": self.setting, "facts": facts, "ms": times}
             self.folder.mkdir(parents=True, exist_ok=True)

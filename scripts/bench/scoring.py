@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench import engines, models, results, workloads
 from bench.engines import Worker
-from bench.paired import in_turns, ratio
+from bench.paired import Usage, in_turns, ratio
 from bench.results import BASELINE
 from bench.workloads import Trial
 
@@ -34,7 +34,7 @@ def measure(found: results.Results, trial: Trial, sides: dict[str, Worker], roun
         if variant.like:
             distance = trial.distance(tables[name], tables[variant.like])
             found.check(f"{trial.case}: {name} against {variant.like}", distance, most=trial.most)
-    usage: dict[str, engines.Usage] = {name: {} for name in variants}
+    usage: dict[str, Usage] = {name: {} for name in variants}
     runs = {name: sides[v.side].timed(v.job, usage[name]) for name, v in variants.items()}
     found.add(trial.case, times := in_turns(runs, rounds), sglang=version("sglang"), usage=usage)
     for name in (name for name in times if name + BASELINE in times):

@@ -160,7 +160,9 @@ def measure(found: results.Results, batch: Batch, work: str, rounds: int) -> Non
     calls = 3 if width == WIDTHS[0] else 1
     variants = {"matmuls": floor, "matmuls again": floor} | runs
     times = in_turns({name: timed(run, calls) for name, run in variants.items()}, rounds)
-    releases = {name: version(name) for name in ("trl", "liger_kernel") if find_spec(name)}
+    releases: dict[str, Any] = {
+        name: version(name) for name in ("trl", "liger_kernel") if find_spec(name)
+    }
     found.add({"work": work, "width": width}, times, scratch_mib=mib, **releases)
 
 

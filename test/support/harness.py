@@ -210,21 +210,16 @@ def eight_at_a_time(check, values):
         list(pool.map(check, values))
 
 
-def _own_ports():
-    """Each worker has its own, below those that the system gives to any socket at any moment.
-
-    They lie apart, since SGLang also takes some ports from 233 above the one that it is given.
-    """
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", str(os.getpid())).removeprefix("gw"))
-    first = 10000 + worker % 16 * 1200
-    return range(first, first + 900, 25)
-
-
-_ports = itertools.cycle(_own_ports())
+# Each worker has its own ports, below those that the system gives to any socket at any moment.
+# They lie apart, since SGLang also takes some ports from 233 above the one that it is given.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", str(os.getpid())).removeprefix("gw"))
+_FIRST_PORT = 10000 + _WORKER % 16 * 1200
+_OWN_PORTS = range(_FIRST_PORT, _FIRST_PORT + 900, 25)
+_ports = itertools.cycle(_OWN_PORTS)
 
 
 def free_port():
-    for port in itertools.islice(_ports, len(_own_ports())):
+    for port in itertools.islice(_ports, len(_OWN_PORTS)):
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port

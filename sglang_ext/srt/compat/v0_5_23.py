@@ -29,7 +29,6 @@ FEATURE_HOOKS = targets.FEATURE_HOOKS | {
     "srt.speculative.eagle_utils.eagle_sample": "scheduler.verify.accept_tree",
 }
 
-# Those whose verification we hook.
 BLOCK_DRAFTERS: tuple[str, ...] = ()
 # A `LogitsProcessor` that overrides one of these has arithmetic of its own.
 HEAD_METHODS: tuple[str, ...] = ("_get_logits", "_compute_lm_head", "_copy_logits_to_buffer")
