@@ -1,6 +1,6 @@
 """Scoring through real Engines and servers, beside its floors and stock SGLang.
 
-The workloads: documents, short_items, many_items, hidden_states, and short_rows for the command.
+The workload short_rows times the command, and the others the Engine.
 """
 
 import tempfile
@@ -17,6 +17,7 @@ from bench.workloads import Trial
 ON_ENGINES = {
     "documents": workloads.documents,
     "short_items": workloads.short_items,
+    "item_sizes": workloads.item_sizes,
     "many_items": workloads.many_items,
     "hidden_states": workloads.hidden_states,
 }

@@ -114,26 +114,31 @@ def documents(shape: str) -> Iterator[Trial]:
     yield Trial({"shape": shape}, variants)
 
 
-def short_items(shape: str) -> Iterator[Trial]:
-    """Stock takes up to ten times as long, so it runs only the smallest works."""
-    works = {
-        f"{FEW:,} items of 32": (Items(FEW, 0, (32,)), True),
-        f"{FEW // 2} questions of 48": (Items(FEW // 2, 48, (4,) * 4), True),
-        f"{FEW // 16} questions of 500": (Items(FEW // 16, 488, (6,) * 4), True),
-        f"{FEW // 2} questions of 500": (Items(FEW // 2, 496, (4,) * 4), False),
-        f"{8 * FEW:,} items of 32": (Items(8 * FEW, 0, (32,)), False),
-        f"{8 * FEW:,} items of 8": (Items(8 * FEW, 0, (8,)), False),
+def beside_documents(shape: str, work: str, items: Items, k: int, stock: bool = True) -> Trial:
+    variants = {
+        "documents": Variant("ours", partial(scored, items=items.as_documents(), top_k=k)),
+        "ours": Variant("ours", partial(scored, items=items, top_k=k), logprobs),
     }
-    for work, (items, with_stock) in works.items():
-        for k in (0, 20) if with_stock else (20,):
-            variants = {
-                "documents": Variant("ours", partial(scored, items=items.as_documents(), top_k=k)),
-                "ours": Variant("ours", partial(scored, items=items, top_k=k), logprobs),
-            }
-            if with_stock:
-                job = partial(listed, items=items, k=k)
-                variants["stock"] = Variant("stock", job, logprobs, "ours")
-            yield Trial({"shape": shape, "work": work, "k": k}, variants)
+    if stock:
+        variants["stock"] = Variant("stock", partial(listed, items=items, k=k), logprobs, "ours")
+    return Trial({"shape": shape, "work": work, "k": k}, variants)
+
+
+def short_items(shape: str) -> Iterator[Trial]:
+    works = {"items": Items(FEW, 0, (32,)), "questions": Items(FEW // 16, 488, (6,) * 4)}
+    return (beside_documents(shape, *work, k) for work in works.items() for k in (0, 20))
+
+
+def item_sizes(shape: str) -> Iterator[Trial]:
+    """Stock takes up to ten times as long, so it runs only the smallest work."""
+    works = {
+        f"{FEW // 2} questions of 48": Items(FEW // 2, 48, (4,) * 4),
+        f"{FEW // 2} questions of 500": Items(FEW // 2, 496, (4,) * 4),
+        f"{8 * FEW:,} items of 32": Items(8 * FEW, 0, (32,)),
+        f"{8 * FEW:,} items of 8": Items(8 * FEW, 0, (8,)),
+    }
+    for number, work in enumerate(works.items()):
+        yield beside_documents(shape, *work, k=20, stock=not number)
 
 
 def many_items(shape: str) -> Iterator[Trial]:

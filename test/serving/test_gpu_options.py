@@ -51,7 +51,7 @@ def test_a_hybrid_with_mamba_states(kind, tmp_path):
     model.bfloat16().save_pretrained(tmp_path)
     flags, env = f"{FLAGS} --max-mamba-cache-size 96", {"SGLANG_DISABLED_MODEL_ARCHS": ""}
     with serve(tmp_path, flags, env) as server:
-        check_every_feature(server, str(tmp_path), packed=False)
+        check_every_feature(server, str(tmp_path), packed=kind == "qwen3_next")
 
 
 def with_fp8_head(tiny, folder):

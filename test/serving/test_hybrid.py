@@ -12,7 +12,6 @@ from support.scored import check_hidden_states, check_mixed
 pytestmark = pytest.mark.each_release
 FLAGS = "--reasoning-parser qwen3 --chunked-prefill-size 640"
 MODELS = only_models("qwen3_5", "qwen3_5_mtp")
-PACKED = not GPU
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +34,8 @@ def test_generation(server, model):
 
 def test_scoring(server, model):
     check_guided_scoring(server, model)
-    check_bulk(server, model, PACKED, longest=120)
-    check_guided_bulk(server, model, PACKED)
+    check_bulk(server, model, longest=120)
+    check_guided_bulk(server, model)
     check_hidden_states(server, model, count=70, length=5)
     check_neighbours(server, questions(20, root=40, length=30))
 
@@ -46,7 +45,6 @@ def test_a_short_soak(server):
     assert "Every check holds" in run_program("scripts/soak.py", flags)
 
 
-@pytest.mark.skipif(GPU, reason="SGLang saves a state there only at multiples of 64")
 @pytest.mark.parametrize(
     ("items", "least", "more"),
     [
@@ -57,13 +55,14 @@ def test_a_short_soak(server):
     ],
 )
 def test_a_shared_context_is_computed_once(server, model, items, least, more):
+    more += 63 * len(items) if GPU else 0  # SGLang saves a state there only at multiples of 64
     assert least <= computed_for(server, model, items) <= least + more
 
 
 def test_packs_without_a_prefix_cache(model):
     with serve(model, f"{FLAGS} --disable-radix-cache", MODELS) as server:
         computed = computed_for(server, model, questions(16, root=0, length=200))
-        assert computed == 16 * (199 + 4 * 4 if PACKED else 4 * 203)
+        assert computed == 16 * (199 + 4 * 4)
         check_mixed(server, model, count=7, new=6)
 
 
@@ -74,8 +73,7 @@ def test_every_feature_with_its_mtp_draft(tmp_path):
         metas = check_mixed(server, model, count=14, new=12)
         check_budgets_by_ids(server, model)
         check_guided_scoring(server, model)
-        if not GPU:
-            check_mixed_pairs(server, model, count=12, new=12, exact=False)
-        check_bulk(server, model, PACKED)
+        check_mixed_pairs(server, model, count=12, new=12, exact=False)
+        check_bulk(server, model)
         computed_for(server, model, questions(8, root=100, length=31))
     assert min(tally(metas)) > 0

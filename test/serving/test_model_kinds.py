@@ -42,24 +42,30 @@ KINDS = {
     "experts": (lambda: transformers.Qwen3MoeConfig(
         **SHAPE, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128,
     ), ""),
+    "sinks": (lambda: transformers.GptOssConfig(
+        **SHAPE, **WINDOWS, num_local_experts=4, num_experts_per_tok=4, swiglu_limit=7.0,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4},
+    ), ""),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_feature(kind, tmp_path):
-    (config, flags), packed = KINDS[kind], kind == "experts" or not GPU
+    if kind == "sinks" and not GPU:
+        pytest.skip("SGLang's attention for the CPU has no sinks")
+    config, flags = KINDS[kind]
     model = saved(tmp_path, config())
-    env = RETRACT | only_models("gemma2", "gemma3_causal", "gemma4_causal", "qwen3_moe")
+    env = RETRACT | only_models("gemma2", "gemma3_causal", "gemma4_causal", "qwen3_moe", "gpt_oss")
     flags += " --skip-tokenizer-init --chunked-prefill-size 256"
     with serve(model, flags, env, module="support.gpu_like_server") as server:
         check_mixed(server, model, count=14, new=12)
         assert check_mixed_pairs(server, model, count=12, new=12, exact=False) > 0
         check_guided_scoring(server, model)
         check_budgets_by_ids(server, model)
-        check_bulk(server, model, packed, longest=40)
-        check_guided_bulk(server, model, packed)
+        check_bulk(server, model, longest=40)
+        check_guided_bulk(server, model)
         check_neighbours(server, items := questions(16, root=20, length=20))
-        assert computed_for(server, model, items) < 16 * 4 * 43 / 3 or not packed
+        assert computed_for(server, model, items) < 16 * 4 * 43 / 3
         computed_for(server, model, questions(2, root=0, length=300, choices=2))
 
 
@@ -72,7 +78,7 @@ def test_gemma_4_with_its_draft(tmp_path):
     with serve(model, flags, env, module="support.gpu_like_server") as server:
         metas = check_mixed(server, model, count=14, new=12)
         check_budgets_by_ids(server, model)
-        check_bulk(server, model, not GPU, longest=40)
+        check_bulk(server, model, longest=40)
         run = {"input_ids": [5, 6, 7], "new": 16, "top_logprobs_num": 3}
         run["custom"] = {"logprob_arrays": True, "return_ranks": True}  # only our kernel has ranks
         check_reply(model, run, server.generate(**run))
@@ -82,7 +88,6 @@ def test_gemma_4_with_its_draft(tmp_path):
     assert min(tally(metas)) > 0
 
 
-@pytest.mark.skipif(GPU, reason="such a cache is packed only on the CPU")
 def test_packs_beside_an_fp8_cache(tiny):
     """A pack stores no keys, so none is rounded, and it takes no root from the cache."""
     with serve(tiny, "--skip-tokenizer-init --kv-cache-dtype fp8_e4m3") as server:
@@ -97,8 +102,9 @@ def test_packs_beside_an_fp8_cache(tiny):
 def saved(folder, config):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    if model.lm_head.bias is not None:
-        model.lm_head.bias.data.normal_(0, 2)
+    for name, weight in model.named_parameters():
+        if name.endswith(("lm_head.bias", "sinks")):
+            weight.data.normal_(0, 2)
     model.bfloat16().save_pretrained(folder)
     return str(folder)
 

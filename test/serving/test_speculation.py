@@ -47,7 +47,6 @@ from support.scored import (
 
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
 TINY = "--reasoning-parser qwen3 --random-seed 0"
-GUIDES = pytest.mark.skipif(GPU, reason="guidance under speculation is served only on the CPU")
 REPEATS = [5, 6, 7, 5, 6, 7, 5, 6]
 
 
@@ -137,11 +136,9 @@ class TestTinyModel:
     def test_guided_scoring(self, server, tiny):
         check_guided_scoring(server, tiny)
 
-    @GUIDES
     def test_guided_among_plain_requests_under_retraction(self, server, tiny):
         assert sum(check_mixed_pairs(server, tiny, count=16, new=14) for _ in range(2)) > 0
 
-    @GUIDES
     def test_guided_drafts_are_accepted_and_obey_a_budget(self, server, tiny):
         request, metas = guided([*REPEATS, THINK], random_ids(70, 1), 1.5, 20), []
         for budget in None, None, 0, 7:  # NGRAM learns from the first
@@ -155,7 +152,6 @@ class TestTinyModel:
                 assert check_budgeted(tiny, request, reply, rows) == 1
         assert min(tally(metas)) > 0
 
-    @GUIDES
     def test_a_short_soak(self, server):
         flags = f"--url {server.url} --requests 100 --distinct 30 --tolerance {TOLERANCE}"
         assert "Every check holds" in run_program("scripts/soak.py", flags)
@@ -234,7 +230,6 @@ def test_eagle_gets_its_hidden_states_beside_prompt_logprobs(name, make, tmp_pat
         check_mixed(server, target, count=7, new=6)
         check_budgets_by_ids(server, target)
         check_guided_scoring(server, target)
-        if not GPU:
-            check_mixed_pairs(server, target, count=8, new=6)
+        check_mixed_pairs(server, target, count=8, new=6)
     check_reply(target, request, reply)
     assert tally([reply["meta_info"]])[1] > 0

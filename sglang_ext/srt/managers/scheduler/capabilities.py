@@ -57,7 +57,6 @@ class Capabilities:
         has_graphs = hasattr(runner.prefill_cuda_graph_runner, "prefill_backend_name")
         decoding_pairs = pairs | {
             f"--speculative-algorithm {algorithm}": algorithm not in (None, *_TREE_DRAFTERS),
-            "--speculative-algorithm on a GPU": algorithm is not None and runner.device != "cpu",
             "DP attention under speculation": api.is_dp_attention_enabled()
             and algorithm is not None,
             "DP attention with prefill graphs": api.is_dp_attention_enabled() and has_graphs,

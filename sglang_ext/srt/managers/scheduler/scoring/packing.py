@@ -42,12 +42,6 @@ class Packing:
         backend = getattr(runner.attn_backend, "full_attn_backend", runner.attn_backend)
         linear = type(getattr(runner.attn_backend, "linear_attn_backend", None)).__name__
         graphs = getattr(runner.prefill_cuda_graph_runner, "prefill_backend_name", None)
-        is_dense = (
-            self.reads_cache
-            and len({layer.layer_id for layer in self.layers}) == len(self.layers)
-            and not any(getattr(module, "sinks", None) is not None for module in modules)
-            and not any(layer.logit_cap for layer in self.layers)
-        )
         return first_conflict({
             "a deterministic mode": capabilities.deterministic,
             "--pp-size": capabilities.pipelined,
@@ -61,8 +55,6 @@ class Packing:
             f"the attention backend {type(backend).__name__}": type(backend).__name__
             not in _BACKENDS,
             "this model's attention": not self.layers or not all(map(_is_causal, self.layers)),
-            "this kind of model or cache, which is packed only on the CPU": not is_dense
-            and runner.device != "cpu",
         })  # fmt: skip
 
     @property
