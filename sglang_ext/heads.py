@@ -106,9 +106,9 @@ def form_of(model: Any) -> Form:
         raise ValueError("its output layer is not one plain matrix")
     size, width = head.weight.shape
     random = torch.Generator().manual_seed(0)
-    hidden = torch.randn(1, 2, width, generator=random)
+    hidden = torch.randn(1, 2, width, generator=random, dtype=torch.float32)
     dots = torch.randn(1, 2, size, generator=random, dtype=torch.float64) * 30
-    dots[0, 0, :2] = torch.tensor([_TINY, _HUGE])
+    dots[0, 0, :2] = dots.new_tensor([_TINY, _HUGE])
     inputs: list[Tensor] = []
 
     def body(*_: object, **__: object) -> _Body:

@@ -18,7 +18,8 @@ def match_form(model: Any) -> None:
     from sglang_ext import heads
 
     try:
-        form = heads.form_of(heads.without_weights(model.config, trust_remote_code=True))
+        with torch.device("cpu"):  # SGLang makes its own device the default while it loads
+            form = heads.form_of(heads.without_weights(model.config, trust_remote_code=True))
         model.ext_head_is_own = form.is_bare and form.vocab_size >= model.vocab_size
     except Exception:
         logger.warning("This model's head cannot be checked, so scoring is off.", exc_info=True)
