@@ -169,7 +169,7 @@ def measure_guided(
     """Greedy guided decoding without and with a draft, for which it changes the weights."""
     load = Load(case["requests"], 0)
     for engine in sides.values():
-        engine.ask(models.scale_embeddings, factor=16)
+        engine.ask(models.scale_embeddings)
     for scale in SCALES:
         job = partial(decode, form="guided", load=load, prompts=load.prompts, scale=scale)
         outputs = {name: engine.result(job, Outputs.of) for name, engine in sides.items()}

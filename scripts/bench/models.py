@@ -144,8 +144,9 @@ def seed_weights(model: torch.nn.Module) -> None:
 
 
 @torch.no_grad()
-def scale_embeddings(scheduler: Any, factor: float) -> None:
+def scale_embeddings(scheduler: Any) -> None:
     """The larger they are, the less the layers matter, and the more often a draft is right."""
+    factor = 16 * max(1, scheduler.model_config.hidden_size / 1024) ** 1.5  # as a layer's output
     runners = [scheduler.tp_worker.model_runner]
     if scheduler.draft_worker is not None:
         runners.append(scheduler.draft_worker.draft_worker.draft_runner)

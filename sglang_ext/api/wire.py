@@ -1,10 +1,12 @@
-"""Arrays in JSON: `{"dtype", "shape", "data"}`, with little-endian bytes in base64."""
+"""Arrays as little-endian bytes: in JSON as `{"dtype", "shape", "data"}`, and in MessagePack."""
 
+import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pybase64
+from msgspec import msgpack
 
 from sglang_ext.api.results import ARRAYS
 
@@ -14,6 +16,10 @@ LOWEST = float(np.finfo(np.float32).min)
 CALL_PREFIX = "_ext_call:"
 # numpy has no such type, so an array of it holds the bits under this name.
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+MSGPACK = "application/vnd.msgpack"
+# There an array is an extension. Its code is its type, and it begins with its rows and columns.
+_TYPES = np.dtype("<i4"), np.dtype("<f4"), np.dtype("<f2"), BFLOAT16
+_CODES, _SHAPE = {dtype: code for code, dtype in enumerate(_TYPES)}, struct.Struct("<2i")
 
 
 def widen(array: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -68,3 +74,22 @@ def decode_arrays(fields: Mapping[str, Any]) -> dict[str, Any]:
     if "hidden_states" in found:
         found["hidden_states"] = widen(found["hidden_states"])
     return found
+
+
+def pack(reply: Mapping[str, Any]) -> bytes:
+    def extension(array: np.ndarray) -> msgpack.Ext:
+        shape = _SHAPE.pack(len(array), array.shape[1] if array.ndim == 2 else -1)
+        return msgpack.Ext(_CODES[array.dtype], shape + array.tobytes())
+
+    return msgpack.encode(reply, enc_hook=extension)
+
+
+def unpack(content: bytes) -> dict[str, Any]:
+    """Return a reply whose arrays own their memory. Narrow floats become float32."""
+
+    def array(code: int, data: memoryview) -> np.ndarray:
+        rows, columns = _SHAPE.unpack_from(data)
+        view = np.ndarray(rows if columns < 0 else (rows, columns), _TYPES[code], data, _SHAPE.size)
+        return view.copy() if view.itemsize == 4 else widen(view)
+
+    return msgpack.decode(content, ext_hook=array)

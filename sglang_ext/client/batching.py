@@ -20,7 +20,7 @@ class Limits(NamedTuple):
 
 LARGEST = Limits(MAX_ITEMS, MAX_ITEMS, MAX_TOKENS, MAX_VALUES)
 # For a long run: progress shows early, memory stays small, and a GPU still gets full batches.
-STREAMED = Limits(8, 512, 1 << 20, 1 << 23)
+STREAMED = Limits(8, 512, 1 << 20, 1 << 22)
 
 
 def width(options: Mapping[str, Any]) -> int:

@@ -63,6 +63,7 @@ class Server:
     def __init__(self, url: str, api_key: str | None, retries: int) -> None:
         self.root = url.strip().rstrip("/").removesuffix("/v1/logprobs").removesuffix("/v1")
         self.retries, self.headers = retries, {"Content-Type": "application/json"}
+        self.headers["Accept"] = f"{wire.MSGPACK}, application/json"  # a router may drop this
         if key := (api_key or os.environ.get("SGLANG_API_KEY", "")).strip():
             if not (key.isascii() and key.isprintable()):  # the error of httpx would show the key
                 raise ValueError("the API key holds a character that no key can have")
@@ -93,14 +94,14 @@ class Server:
             response = await self._request("/generate", _as_generate(content))
         else:
             response = await self._request("/v1/logprobs", content)
-        reply = msgspec.json.decode(response.content) if response.is_success else {}
+        reply = _decoded(response) if response.is_success else {}
         _is_router[self.root] = routed if "results" in reply else None
         if "results" not in reply:
             if response.is_success or response.status_code == httpx.codes.NOT_FOUND:
                 raise RuntimeError(f"{self.root} {NO_PLUGIN}")
             raise _failure(response)
         response._content = b""  # httpx leaves it in a reference cycle, and it is large
-        return reply | {"results": list(map(wire.decode_arrays, reply["results"]))}
+        return reply
 
     async def _request(self, route: str, content: bytes | None = None) -> httpx.Response:
         """Send a GET, or with content a POST, and repeat it while the server is away or busy."""
@@ -137,6 +138,14 @@ async def _watch(event: str, info: dict[str, Any]) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in _PROBING.keys() & vars(socket):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _PROBING[name])
+
+
+def _decoded(response: httpx.Response) -> dict[str, Any]:
+    if response.headers.get("Content-Type") == wire.MSGPACK:
+        return wire.unpack(response.content)
+    if "results" in (reply := msgspec.json.decode(response.content)):
+        reply["results"] = list(map(wire.decode_arrays, reply["results"]))
+    return reply
 
 
 def _failure(response: httpx.Response) -> Exception:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
+from msgspec import msgpack
 
 from sglang_ext.api import wire
 from sglang_ext.srt.managers.tokenizer import json_pieces
@@ -16,6 +17,25 @@ from sglang_ext.srt.managers.tokenizer import json_pieces
 @given(arrays(integer_dtypes() | floating_dtypes(), array_shapes(min_side=0, max_dims=2)))
 def test_an_array_survives(array):
     np.testing.assert_array_equal(wire.decode(wire.encode(array.T)), array.T)
+
+
+@given(st.lists(arrays(st.sampled_from(["i4", "f4", "f2"]), array_shapes(min_side=0, max_dims=2))))
+def test_a_reply_survives_in_msgpack(sent):
+    reply = wire.unpack(wire.pack({"results": [{"a": array.T, "b": 1} for array in sent]}))
+    for result, array in zip(reply["results"], sent, strict=True):
+        wide = array.T.astype("i4" if array.dtype == "i4" else "f4")
+        np.testing.assert_array_equal(result["a"], wide, strict=True)
+        assert result["b"] == 1 and result["a"].flags.owndata
+
+
+def test_an_array_in_msgpack_has_its_type_and_shape():
+    halves = np.array([[0x3F80, 0xC000]], "u2").view(wire.BFLOAT16)
+    packed = wire.pack({"ids": np.array([7], "i4"), "states": halves})
+    assert msgpack.decode(packed) == {
+        "ids": msgpack.Ext(0, struct.pack("<3i", 1, -1, 7)),
+        "states": msgpack.Ext(3, struct.pack("<2i2H", 1, 2, 0x3F80, 0xC000)),
+    }
+    assert wire.unpack(packed)["states"].tolist() == [[1, -2]]
 
 
 def test_bytes_are_little_endian():

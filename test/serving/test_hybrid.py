@@ -36,7 +36,8 @@ def test_scoring(server, model):
     check_guided_scoring(server, model)
     check_bulk(server, model, longest=120)
     check_guided_bulk(server, model)
-    check_hidden_states(server, model, count=70, length=5)
+    # In bfloat16, transformers' own states are off by up to 0.34.
+    check_hidden_states(server, model, count=70, length=5, tolerance=2 * TOLERANCE)
     check_neighbours(server, questions(20, root=40, length=30))
 
 

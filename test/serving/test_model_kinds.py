@@ -107,6 +107,8 @@ def saved(folder, config):
     for name, weight in model.named_parameters():
         if name.endswith(("lm_head.bias", "sinks")):
             weight.data.normal_(0, 2)
+        if name.endswith("q_norm.weight") and config.model_type == "gemma4_text":
+            weight.data /= 4  # its scores have no scale, so bfloat16 would move logprobs by 1.5
     model.bfloat16().save_pretrained(folder)
     return str(folder)
 

@@ -40,13 +40,13 @@ def head_inputs(model, context, continuation):
     return load(model).base_model(ids).last_hidden_state[0, len(context) - 1 :].numpy()
 
 
-def check_hidden_states(server, model, count=3, length=40):
+def check_hidden_states(server, model, count=3, length=40, tolerance=TOLERANCE):
     """So many items' states, through the client."""
     rows = [random_ids(length + item % 3, item) for item in range(count)]
     items = [{"context": ids[:2], "continuation": ids[2:]} for ids in rows]
     for ids, found in zip(rows, score(server.url, items, return_hidden_states=True), strict=True):
         assert found.hidden_states.dtype == np.float32
-        close(found.hidden_states, head_inputs(model, ids[:2], ids[2:]))
+        close(found.hidden_states, head_inputs(model, ids[:2], ids[2:]), tolerance)
 
 
 def pick(rows, ids):

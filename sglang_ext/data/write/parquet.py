@@ -177,9 +177,9 @@ def _structs(results: Sequence[Any]) -> pa.Array:
 def _lists(arrays: list[np.ndarray | None]) -> pa.ListArray:
     """Return arrays [n] or [n, k] as nested lists, with no Python object for a value."""
     present = [array for array in arrays if array is not None]
-    values = pa.array(np.concatenate([array.ravel() for array in present]))
+    values = pa.array(np.concatenate(present, axis=None))
     if present[0].ndim == 2:
-        widths = np.repeat([array.shape[1] for array in present], [len(array) for array in present])
-        values = pa.ListArray.from_arrays(np.r_[0, widths.cumsum()], values)
+        lengths, widths = np.array([array.shape for array in present]).T
+        values = pa.ListArray.from_arrays(np.r_[0, widths.repeat(lengths).cumsum()], values)
     ends = np.cumsum([0, *(0 if array is None else len(array) for array in arrays)])
     return pa.ListArray.from_arrays(ends, values, mask=pa.array([a is None for a in arrays]))

@@ -3,16 +3,18 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack
 from http import HTTPStatus
 from typing import IO, Any
 
 import orjson
 from fastapi import HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from sglang_ext.api import wire
 from sglang_ext.api.errors import ItemError, TooLarge
 from sglang_ext.api.limits import MAX_BODY_BYTES
 from sglang_ext.srt.compat.api import http_server
@@ -47,8 +49,9 @@ async def answer(request: Request, carried: str | None = None) -> Response:
             await reading.enter_async_context(scorer.body_bytes.take(size))
         file.seek(0)
         file.readinto(body := bytearray(size))
+        as_json = wire.MSGPACK not in request.headers.get("Accept", "")
         try:
-            reply = await _while_connected(scorer.answer(body, held, request), request)
+            reply = await _while_connected(scorer.answer(body, held, request, as_json), request)
         except TooLarge as error:
             return refuse(str(error), TooLarge.__name__)
         except ItemError as error:
@@ -56,7 +59,19 @@ async def answer(request: Request, carried: str | None = None) -> Response:
             return json_pieces.response(fields, HTTPStatus.BAD_REQUEST)
         except ValueError as error:
             return refuse(str(error))
-        return _HeldResponse(json_pieces.response(reply), held.pop_all())
+        response = json_pieces.response(reply) if as_json else await _as_msgpack(reply)
+        return _HeldResponse(response, held.pop_all())
+
+
+async def _as_msgpack(reply: dict[str, Any]) -> Response:
+    """It goes in pieces, since a reader that has stalled shows only between two."""
+    data, size = memoryview(await asyncio.to_thread(wire.pack, reply)), json_pieces.PIECE_BYTES
+
+    async def pieces() -> AsyncIterator[memoryview]:
+        for start in range(0, len(data), size):
+            yield data[start : start + size]
+
+    return StreamingResponse(pieces(), 200, {"Content-Length": str(len(data))}, wire.MSGPACK)
 
 
 class _HeldResponse(Response):

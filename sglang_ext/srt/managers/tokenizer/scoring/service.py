@@ -35,7 +35,7 @@ class ScoringService:
             return await self.answer(body, held, None)
 
     async def answer(
-        self, body: object, held: AsyncExitStack, connection: Request | None
+        self, body: object, held: AsyncExitStack, connection: Request | None, as_json: bool = True
     ) -> dict[str, Any]:
         """Return the reply to a call. It counts as in memory until `held` is closed."""
         readers = self.readers[isinstance(body, bytearray) and len(body) > _LARGE_BODY]
@@ -50,7 +50,7 @@ class ScoringService:
             while None in call.results:
                 await sender.send(await asyncio.to_thread(plan, call, limits, sender.replicas))
                 limits = PackLimits()  # an item that must come again comes alone
-        reply = await asyncio.to_thread(write.reply, call, self.manager)
+        reply = await asyncio.to_thread(write.reply, call, self.manager, as_json)
         return reply | {"server": await self._server()} if options.return_server_info else reply
 
     async def _server(self) -> dict[str, Any]:

@@ -40,8 +40,8 @@ def store(call: Call, items: list[int], result: PromptResult) -> None:
             call.fail(items[place], ItemError("the model gave NaN as a logprob", Code.NOT_FINITE))
 
 
-def reply(call: Call, manager: TokenizerManager) -> dict[str, Any]:
-    """Return the reply. Its arrays are numpy's, unless the call asks for base64."""
+def reply(call: Call, manager: TokenizerManager, as_json: bool) -> dict[str, Any]:
+    """Return the reply. Its arrays are numpy's, unless the call asks for base64 in JSON."""
     options, sequences = call.options, call.sequences
     results = [result or {} for result in call.results]
     is_good, lengths = np.ones(len(results), bool), np.diff(sequences.bounds)
@@ -54,7 +54,7 @@ def reply(call: Call, manager: TokenizerManager) -> dict[str, Any]:
             if options.return_text:
                 text = manager.tokenizer.decode(ids[positions].tolist(), skip_special_tokens=False)
                 results[index]["text"] = text
-    if options.encoding == "base64":
+    if as_json and options.encoding == "base64":
         results = list(map(wire.encode_arrays, results))
     usage = {
         "prompt_tokens": int(lengths[is_good].sum()),
