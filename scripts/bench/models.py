@@ -136,7 +136,8 @@ def seed_weights(model: torch.nn.Module) -> None:
     for name, weight in model.named_parameters():
         generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
         if weight.ndim == 1:
-            weight.fill_(1)
+            owner = model.get_submodule(name.rpartition(".")[0])
+            weight.fill_("Gemma" not in type(owner).__name__)  # its norms add 1 to their weights
         elif ("embed" if is_tied else "lm_head") in name:
             weight.normal_(0, 2 / weight.shape[1] ** 0.5, generator=generator)
         else:

@@ -16,6 +16,7 @@ from bench.results import Case
 DOCS = results.DATA.parent
 PAGES = DOCS / "performance.md", DOCS.parent / "README.md"
 _TABLE = re.compile(r"^(<!-- table: (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+_USAGE = {"scratch_mib": "scratch MiB", "cpu_ms": "CPU seconds for a million tokens"}
 
 Rows = list[list[str]]
 
@@ -86,6 +87,60 @@ def decoding(drafts: int) -> Rows:
     return rows
 
 
+def short_items() -> Rows:
+    found = sorted(results.load("short_items"), key=_by_family)
+    rows = turned(ratios(found, "{shape}", "Shape"))
+    labels = (
+        ["on" if case.get("cache") else "off", case["work"], str(case["k"])]
+        for case in (run["case"] for run in found)
+    )
+    columns = ["Prefix cache", "Work", "k"], *labels
+    return [[shape, *more, *rest] for (shape, *rest), more in zip(rows, columns, strict=True)]
+
+
+def _by_family(run: Case) -> tuple[object, ...]:
+    return run["case"]["shape"], "cache" in run["case"], run["case"]["work"], run["case"]["k"]
+
+
+def families() -> Rows:
+    """For the README: with the top 20, and with the prefix cache off."""
+    shapes: dict[str, list[str]] = {}
+    for run in sorted(cases("short_items", k=20), key=_by_family):
+        if "cache" not in run["case"]:
+            ours, stock = (ratio(run["ms"], name, "documents").median for name in ("ours", "stock"))
+            shapes.setdefault(run["case"]["shape"], []).extend([f"**{ours:.2f}**", f"{stock:.2f}"])
+    names = [f"{work}, {side}" for work in ("Items", "Questions") for side in ("ours", "stock")]
+    return [["Shape", *names], *([k, *cells] for k, cells in shapes.items() if len(cells) == 4)]
+
+
+def with_usage(
+    found: list[Case], label: str, kind: str, cell: Callable[[Case, float], str]
+) -> Rows:
+    """`ratios`, and for each variant a row that `cell` makes from the median of its usage."""
+    rows = ratios(found, label)
+    for name in found[0]["ms"]:
+        used = (float(np.median(run["facts"]["usage"][name][kind])) for run in found)
+        rows.append([f"{_USAGE[kind]}: {name}", *map(cell, found, used)])
+    return rows
+
+
+def many_items() -> Rows:
+    return with_usage(cases("many_items"), "{shape}", "scratch_mib", lambda _, mib: f"{mib:.0f}")
+
+
+def short_rows() -> Rows:
+    def seconds(run: Case, ms: float) -> str:
+        return f"{ms / run['case']['tokens'] * 1e3:.1f}"
+
+    return with_usage(cases("short_rows"), "k={k}", "cpu_ms", seconds)
+
+
+def guided_drafts() -> Rows:
+    found = cases("guided_drafts")
+    paces = ["tokens per step", *(str(run["facts"]["tokens_per_step"]) for run in found)]
+    return turned([*ratios(found, "{shape}, scale {scale}"), paces])
+
+
 def remasking(name: str) -> Rows:
     found = cases(name)
     names = (str(run["case"]["requests"]) + ", spread" * run["case"]["spread"] for run in found)
@@ -154,8 +209,13 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "lambada": lambada,
     "evaluation": partial(evaluation, False),
     "evaluation, GPU": partial(evaluation, True),
-    "short items": lambda: turned(ratios(cases("short_items"), "{work}, k={k}")),
-    "short rows": lambda: ratios(cases("short_rows"), "k={k}"),
+    "families": families,
+    "short items": short_items,
+    "item sizes": lambda: turned(ratios(cases("item_sizes"), "{work}")),
+    "many items": many_items,
+    "short rows": short_rows,
+    "guided drafts": guided_drafts,
+    "lambada time": lambda: ratios(cases("lambada_time"), "Result"),
     "training, 1024": partial(training, 1024),
     "training, 4096": partial(training, 4096),
     "hidden states": lambda: ratios(cases("hidden_states"), "{documents} documents"),

@@ -31,13 +31,16 @@ def measure(found: results.Results, trial: Trial, sides: dict[str, Worker], roun
         if "baseline" in sides and variant.side == "ours" and variant.digest:
             variants[name + BASELINE] = variant._replace(side="baseline", like=name)
     tables = {name: sides[v.side].result(v.job, v.digest) for name, v in variants.items()}
+    gaps = {}
     for name, variant in variants.items():
         if variant.like:
-            distance = trial.distance(tables[name], tables[variant.like])
-            found.check(f"{trial.case}: {name} against {variant.like}", distance, most=trial.most)
+            gaps[name] = round(float(trial.distance(tables[name], tables[variant.like])), 4)
+            found.check(f"{trial.case}: {name} against {variant.like}", gaps[name], most=trial.most)
+    variants = {name: variant for name, variant in variants.items() if variant.timed}
     usage: dict[str, Usage] = {name: {} for name in variants}
     runs = {name: sides[v.side].timed(v.job, usage[name]) for name, v in variants.items()}
-    found.add(trial.case, times := in_turns(runs, rounds), sglang=version("sglang"), usage=usage)
+    times = in_turns(runs, rounds)
+    found.add(trial.case, times, sglang=version("sglang"), gaps=gaps, usage=usage)
     for name in (name for name in times if name + BASELINE in times):
         print(f"  {name}, over the baseline's time: {ratio(times, name, name + BASELINE)}")
 

@@ -31,6 +31,7 @@ class Variant(NamedTuple):
     job: Job
     digest: Callable[[Any], np.ndarray] | None = None  # a sample of the job's results
     like: str | None = None  # the variant whose sample it must match
+    timed: bool = True
 
 
 def largest_gap(table: np.ndarray, expected: np.ndarray) -> float:
@@ -67,21 +68,36 @@ def scored(engine: Any, items: Items, **asked: Any) -> Any:
     return score(engine, items.drawn(), cache_salt=uuid.uuid4().hex, **asked)
 
 
-def prefill(engine: Any, items: Items, new: int = 1, **asked: Any) -> Any:
-    ids = [item["context"] + item["continuation"] for item in items.drawn()]
+def prefill(
+    engine: Any, items: Items, new: int = 1, part: slice = slice(None), **asked: Any
+) -> Any:
+    ids = [item["context"] + item["continuation"] for item in items.drawn()[part]]
     sampling = {"max_new_tokens": new, "temperature": 0}
     return generate(
         engine, input_ids=ids, sampling_params=sampling, cache_salt=uuid.uuid4().hex, **asked
     )
 
 
-def listed(engine: Any, items: Items, k: int, flat: bool = True) -> Any:
-    asked = {"return_logprob": True, "logprob_start_len": items.shared, "top_logprobs_num": k}
+def listed(engine: Any, items: Items, k: int, flat: bool = True, **asked: Any) -> Any:
+    asked |= {"return_logprob": True, "logprob_start_len": items.shared, "top_logprobs_num": k}
     return prefill(engine, items, new=0, **asked, **FLAT if flat and k else {})
 
 
+def sample(count: int) -> range:
+    """Return the items whose results are checked."""
+    return range(0, count, count // 5 + 1)
+
+
+def alone(engine: Any, items: Items, k: int) -> list[Any]:
+    """Return the replies to the sample, each from a call of its own, and None for the others."""
+    replies: list[Any] = [None] * len(items.drawn())
+    for index in sample(len(replies)):
+        [replies[index]] = listed(engine, items, k, part=slice(index, index + 1))
+    return replies
+
+
 def logprobs(replies: list[Any]) -> np.ndarray:
-    """Return a few items' logprobs and top logprobs, whichever form they came in."""
+    """Return the sample's logprobs and top logprobs, whichever form they came in."""
 
     def table(reply: Any) -> np.ndarray:
         if not isinstance(reply, dict):
@@ -93,7 +109,7 @@ def logprobs(replies: list[Any]) -> np.ndarray:
         rows = meta.get("input_top_logprobs", [None])[1:] or [[]] * len(own)
         return np.c_[own, [[entry[0] for entry in row] for row in rows]]
 
-    return np.stack([table(reply) for reply in replies[:: len(replies) // 5 + 1]])
+    return np.stack([table(replies[index]) for index in sample(len(replies))])
 
 
 def documents(shape: str) -> Iterator[Trial]:
@@ -117,10 +133,11 @@ def documents(shape: str) -> Iterator[Trial]:
 def beside_documents(shape: str, work: str, items: Items, k: int, stock: bool = True) -> Trial:
     variants = {
         "documents": Variant("ours", partial(scored, items=items.as_documents(), top_k=k)),
-        "ours": Variant("ours", partial(scored, items=items, top_k=k), logprobs),
+        "ours": Variant("ours", partial(scored, items=items, top_k=k), logprobs, "alone"),
+        "alone": Variant("stock", partial(alone, items=items, k=k), logprobs, timed=False),
     }
     if stock:
-        variants["stock"] = Variant("stock", partial(listed, items=items, k=k), logprobs, "ours")
+        variants["stock"] = Variant("stock", partial(listed, items=items, k=k), logprobs, "alone")
     return Trial({"shape": shape, "work": work, "k": k}, variants)
 
 
