@@ -114,12 +114,13 @@ def test_each_body_over_a_limit_is_refused_in_little_memory(capped):
     assert answers > 1 and capped.score("a", " b")["token_ids"]
 
 
-def test_a_client_that_stops_reading_holds_up_no_other(server):
+@pytest.mark.parametrize("form", ["application/json", wire.MSGPACK])
+def test_a_client_that_stops_reading_holds_up_no_other(server, form):
     """Its body comes in chunks, so the server must reckon with the largest."""
     body = json.dumps({"items": [{"continuation": [5] * 2000}], "top_k": 1000}).encode()
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", "Accept": form}
     with server.http.stream("POST", SCORE, content=iter([body]), headers=headers) as stalled:
-        assert stalled.status_code == 200
+        assert (stalled.status_code, stalled.headers["Content-Type"]) == (200, form)
         other = server.http.post(SCORE, json={"items": [{"continuation": [5]}]}, timeout=30)
         assert other.status_code == 200
 

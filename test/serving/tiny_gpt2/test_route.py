@@ -2,12 +2,13 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.scored import check_arrays, check_reply, random_ids, reference
+from support.scored import check_arrays, check_reply, close, head_inputs, random_ids, reference
 
 from sglang_ext.api import wire
 
@@ -105,6 +106,20 @@ def test_candidates_per_token_and_base64(server, model):
         check_arrays(
             wire.decode_arrays(result), reference(model, [10], [11, 12]), [11, 12], 2, candidates
         )
+
+
+@pytest.mark.parametrize("encoding", ["json", "base64"])
+def test_a_reply_in_msgpack_has_arrays_and_errors(server, model, encoding):
+    items = [{"context": [10], "continuation": [11, 12]}, {"continuation": [-1]}]
+    body = {"items": items, "top_k": 2, "encoding": encoding} | dict.fromkeys(
+        ("return_entropy", "return_ranks", "return_input_ids", "return_hidden_states"), True
+    )
+    post = partial(server.http.post, "/v1/logprobs", headers={"Accept": wire.MSGPACK})
+    good, bad = wire.unpack(post(json=body | {"on_error": "skip"}).content)["results"]
+    check_arrays(good, reference(model, [10], [11, 12]), [11, 12], 2, asked=body)
+    close(good["hidden_states"], head_inputs(model, [10], [11, 12]))
+    assert good["input_ids"].tolist() == [10, 11, 12] and bad["error"]["code"] == "unknown_token"
+    assert post(json=body).json()["item_error"]["index"] == 1
 
 
 @pytest.mark.parametrize(("text", "k"), [("🙂🚀🧪", 5), ("a b", 1024)])
