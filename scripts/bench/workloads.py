@@ -80,7 +80,8 @@ def prefill(
 
 def listed(engine: Any, items: Items, k: int, flat: bool = True, **asked: Any) -> Any:
     asked |= {"return_logprob": True, "logprob_start_len": items.shared, "top_logprobs_num": k}
-    return prefill(engine, items, new=0, **asked, **FLAT if flat and k else {})
+    asked |= FLAT if flat and k else {}
+    return prefill(engine, items, new=0, **asked)
 
 
 def sample(count: int) -> range:
