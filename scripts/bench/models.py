@@ -137,7 +137,8 @@ def seed_weights(model: torch.nn.Module) -> None:
         generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
         if weight.ndim == 1:
             owner = model.get_submodule(name.rpartition(".")[0])
-            weight.fill_("Gemma" not in type(owner).__name__)  # its norms add 1 to their weights
+            # Gemma's norms add 1 to their weights. At a gain of 2, rounding moves a logprob by 7.
+            weight.fill_("Gemma" not in type(owner).__name__)
         elif ("embed" if is_tied else "lm_head") in name:
             weight.normal_(0, 2 / weight.shape[1] ** 0.5, generator=generator)
         else:

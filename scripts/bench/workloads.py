@@ -85,8 +85,8 @@ def listed(engine: Any, items: Items, k: int, flat: bool = True, **asked: Any) -
 
 
 def sample(count: int) -> range:
-    """Return the items whose results are checked."""
-    return range(0, count, count // 5 + 1)
+    """Return the items whose results are checked. An odd step meets each of four choices."""
+    return range(0, count, count // 5 | 1)
 
 
 def alone(engine: Any, items: Items, k: int) -> list[Any]:
