@@ -7,7 +7,7 @@ from support.budgeted import check_budgets_by_ids
 from support.checkpoints import TINY_VOCAB
 from support.drafts import CHAIN, gemma4_assistant, tally
 from support.guided import check_guided_scoring, check_mixed_pairs, guided
-from support.harness import GPU, RETRACT, generation, only_models, serve, server_flags
+from support.harness import BEFORE_1_0, GPU, RETRACT, generation, only_models, serve, server_flags
 from support.packed import (
     check_bulk,
     check_guided_bulk,
@@ -24,6 +24,8 @@ SHAPE = {
     "max_position_embeddings": 512, "bos_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+# SGLang 0.5.23 cannot capture prefill graphs where layers share keys.
+SHARED_KEYS = "--cuda-graph-backend-prefill disabled" if GPU and BEFORE_1_0 else ""
 # Each kind's config, and its flags.
 KINDS = {
     "a window cache, and softcaps in attention and a tied head": (lambda: transformers.Gemma2Config(
@@ -38,7 +40,7 @@ KINDS = {
         layer_types=WINDOWS["layer_types"] * 2, global_head_dim=64,
         swa_head_dim=64, swa_v_head_dim=64, swa_num_key_value_heads=2, v_head_dim=64,
         vocab_size_per_layer_input=TINY_VOCAB, hidden_size_per_layer_input=16,
-    ), ""),
+    ), SHARED_KEYS),
     "experts": (lambda: transformers.Qwen3MoeConfig(
         **SHAPE, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128,
     ), ""),
@@ -74,7 +76,7 @@ def test_every_feature(kind, tmp_path):
 @pytest.mark.each_release
 def test_gemma_4_with_its_draft(tmp_path):
     model = saved(tmp_path / "target", KINDS["layers that share keys"][0]())
-    flags = f"--skip-tokenizer-init --speculative-algorithm NEXTN {CHAIN}"
+    flags = f"--skip-tokenizer-init --speculative-algorithm NEXTN {CHAIN} {SHARED_KEYS}"
     flags += f" --speculative-draft-model-path {gemma4_assistant(tmp_path / 'draft', model)}"
     env = RETRACT | only_models("gemma4_causal", "gemma4_mtp")
     with serve(model, flags, env, module="support.gpu_like_server") as server:
